@@ -1,0 +1,3 @@
+from eltkit.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The benchmarks behind each figure in the docs, one module each."""

@@ -1,0 +1,75 @@
+"""The `elt` command line. A command's module is imported only when it is chosen, so `elt --help` never waits for torch."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Mapping, Sequence
+
+COMMANDS = {
+    "prepare": "turn your text into a tokenizer and shards",
+    "compress": "arithmetic-code a text file with a run's scorer",
+    "decompress": "restore that file",
+    "record": "run a preset over several seeds and write the challenge's folder",
+    "verify": "audit a record",
+    "reproduce": "run a record again and compare",
+    "compare": "statistics over groups of runs",
+    "report": "one HTML page for some runs, or for a live one",
+    "sample": "generate text at any depth",
+    "export": "write a Hugging Face folder",
+    "finetune": "supervised fine-tuning and GRPO",
+    "bench": "the benchmarks behind the docs' figures",
+}
+BENCHMARKS = {
+    "mixer": "the mixer's gain over GPT-2, its speed, and the random-token demonstration",
+    "eval": "the carried network pass against stride 64",
+    "quant": "both quantization recipes at the same size",
+    "step": "the time of a training step, with and without ILSD",
+    "ablate": "ablations at equal wall clock, with paired seeds",
+    "sample": "decoding speed, with and without the cache",
+    "arithmetic": "fine-tuning and GRPO on generated arithmetic",
+    "gpu": "every phase at the challenge's shape, with a JSON report",
+}
+
+
+def choose(prog: str, choices: Mapping[str, str], argv: Sequence[str]) -> str:
+    listing = "\n".join(f"  {name:12}{text}" for name, text in choices.items())
+    parser = argparse.ArgumentParser(
+        prog,
+        usage=f"{prog} NAME ...",
+        description=f"{listing}\n\n`{prog} NAME --help` describes each. Training itself is `python -m train_elt`.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("name", choices=list(choices), metavar="NAME", help=argparse.SUPPRESS)
+    return parser.parse_args(argv[:1] or ["--help"]).name
+
+
+def dispatch(argv: Sequence[str]) -> int:
+    """Run one command line and return its exit status."""
+    words = [choose("elt", COMMANDS, argv)]
+    if words == ["bench"]:
+        words.append(choose("elt bench", BENCHMARKS, argv[1:]))
+    try:
+        module = importlib.import_module(".".join(["eltkit", *words]))
+        parser = argparse.ArgumentParser(" ".join(["elt", *words]), description=module.__doc__)
+        module.add_arguments(parser)
+        return module.run(parser.parse_args(argv[len(words) :])) or 0
+    except ModuleNotFoundError as error:
+        problem = f"this command needs {error.name}: run `make setup`, or install the package with its [kit,hf] extras"
+    except OSError as error:
+        problem = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        from train_elt import UserError
+
+        if not isinstance(error, UserError):
+            raise
+        problem = str(error)
+    print(f"error: {problem}", file=sys.stderr)
+    return 1
+
+
+def main() -> None:
+    sys.exit(dispatch(sys.argv[1:]))
