@@ -51,7 +51,9 @@ def launch_command(script: Path = SCRIPT, ranks: int = 1) -> list[str]:
     return [sys.executable, *(torchrun if ranks > 1 else []), str(script)]
 
 
-def launch(folder: Path, knobs: Mapping[str, object], script: Path = SCRIPT, ranks: int = 1, quiet: bool = False) -> Any:
+def launch(
+    folder: Path, knobs: Mapping[str, object], script: Path = SCRIPT, ranks: int = 1, quiet: bool = False
+) -> Any:
     """Run the script into a folder, or go on with the run that is there, and return its result.json."""
     env = clean_environment({**knobs, "OUT_DIR": folder, "RESUME": 1})
     status = subprocess.run(launch_command(script, ranks), env=env, stdout=subprocess.DEVNULL if quiet else None)
