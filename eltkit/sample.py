@@ -1,0 +1,214 @@
+"""Generate text from a run's model, at any number of passes through its looped layers."""
+
+from __future__ import annotations
+
+import argparse
+import codecs
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from eltkit.kvcache import Cache
+from eltkit.runs import Run, open_run
+from train_elt import Model, Tokenizer, UserError, require
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a token is drawn. The temperature applies first, then top-k, then top-p."""
+
+    temperature: float = 1.0  # 0: always the likeliest token
+    top_k: int = 0  # 0: no limit
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        require(0 <= self.temperature < math.inf, f"a temperature of {self.temperature} is impossible: give 0 or more")
+        require(self.top_k >= 0, f"a top-k of {self.top_k} is impossible: give a count, or 0 for no limit")
+        require(0 < self.top_p <= 1, f"a top-p of {self.top_p} is impossible: give more than 0 and at most 1")
+
+    def draw(self, logits: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """A token [B] for each row of logits [B, V]."""
+        if not self.temperature:
+            return logits.argmax(-1)
+        ranked = None
+        if self.top_k or self.top_p < 1:
+            logits, ranked = logits.topk(min(self.top_k or logits.size(1), logits.size(1)))
+        totals = ((logits - logits.amax(-1, keepdim=True)).double() / self.temperature).exp().cumsum(-1)
+        # The nucleus ends with the token that takes the total to top_p.
+        last = torch.searchsorted(totals, totals[:, -1:] * self.top_p)
+        device = generator.device if generator else logits.device
+        uniform = torch.rand(len(logits), 1, generator=generator, dtype=torch.float64, device=device).to(logits.device)
+        drawn = torch.searchsorted(totals, (1 - uniform) * totals.gather(1, last))
+        return (drawn if ranked is None else ranked.gather(1, drawn))[:, 0]
+
+
+UNCHANGED, GREEDY = Sampling(), Sampling(temperature=0)
+
+
+@contextmanager
+def decoding(model: Model) -> Iterator[None]:
+    """No gradients, and no compiler, which would build a graph for every length."""
+    saved, model.compiles, model.recomputes = (model.compiles, model.recomputes), False, False
+    try:
+        with torch.inference_mode():
+            yield
+    finally:
+        model.compiles, model.recomputes = saved
+
+
+def read_prompts(cache: Cache, prompts: Sequence[Sequence[int]]) -> Tensor:
+    """Feed prompts of any lengths, and give the output [B, D] at the end of each. Equal prompts are read once."""
+    device, width = cache.model.embed.weight.device, max(map(len, prompts))
+    distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
+    padded = torch.tensor([[-1] * (width - len(prompt)) + list(prompt) for prompt in distinct], device=device)
+    hidden = cache.feed(padded.clamp(min=0), padded >= 0)
+    rows = torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=device)
+    cache.select(rows)
+    return hidden[rows, -1]
+
+
+def stream_tokens(
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    max_tokens: int,
+    *,
+    loops: int = 0,
+    sampling: Sampling = UNCHANGED,
+    generator: torch.Generator | None = None,
+    stop: int | None = None,
+) -> Iterator[dict[int, int]]:
+    """At each step, the new token of every row that has not yet drawn `stop`, by the row's index in `prompts`."""
+    vocab_size = model.shape.vocab_size
+    require(loops >= 0, f"{loops} passes are impossible: give at least 1, or 0 for L_MAX")
+    require(loops <= 1 or model.shape.l_max > 1, "this model is flat (L_MAX=1), so it has only one pass")
+    require(max_tokens >= 0, f"{max_tokens} new tokens are impossible: give 0 or more")
+    require(all(map(len, prompts)), "a prompt needs at least one token, such as BOS")
+    require(all(0 <= t < vocab_size for p in prompts for t in p), f"a prompt has a token outside 0 to {vocab_size - 1}")
+    cache, live, tokens = Cache(model, loops), list(range(len(prompts))), None
+    for _ in range(max_tokens):
+        if not live:
+            return
+        with decoding(model):  # left before each yield, since the caller's code runs there
+            hidden = read_prompts(cache, prompts) if tokens is None else cache.feed(tokens[:, None])[:, 0]
+            tokens = sampling.draw(model.logits(hidden), generator)
+            step = dict(zip(live, tokens.tolist(), strict=True))
+            if stop in step.values():
+                going = (tokens != stop).nonzero()[:, 0]
+                cache.select(going)
+                live, tokens = [row for row in live if step[row] != stop], tokens[going]
+        yield step
+
+
+def generate(
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    max_tokens: int,
+    *,
+    loops: int = 0,
+    sampling: Sampling = UNCHANGED,
+    generator: torch.Generator | None = None,
+    stop: int | None = None,
+) -> list[list[int]]:
+    """Each prompt's new tokens. They end with `stop` if it was drawn."""
+    rows: list[list[int]] = [[] for _ in prompts]
+    steps = stream_tokens(model, prompts, max_tokens, loops=loops, sampling=sampling, generator=generator, stop=stop)
+    for step in steps:
+        for row, token in step.items():
+            rows[row].append(token)
+    return rows
+
+
+def prompt_tokens(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    """A prompt as the start of a document."""
+    try:
+        prompt.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"the prompt {prompt!a} is not UTF-8") from None
+    return [tokenizer.bos_id] * (tokenizer.bos_id >= 0) + tokenizer.encode([prompt])[0]
+
+
+def stream_text(
+    run: Run,
+    prompts: Sequence[str],
+    max_tokens: int = 256,
+    *,
+    loops: int = 0,
+    sampling: Sampling = UNCHANGED,
+    seed: int | None = None,
+) -> Iterator[tuple[int, str]]:
+    """Pairs of a prompt's index and more of its continuation, which ends where the model ends the document."""
+    tokenizer, generator = run.tokenizer, torch.Generator()
+    require(seed is None or 0 <= seed < 2**63, f"a seed of {seed} is impossible: give 0 to 2^63 - 1")
+    generator.manual_seed(generator.seed() if seed is None else seed)
+    rows = [prompt_tokens(tokenizer, prompt) for prompt in prompts]
+    begun = [bool(tokenizer.decode(row)) for row in rows]
+    decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in rows]  # a character may span tokens
+    for step in stream_tokens(
+        run.model, rows, max_tokens, loops=loops, sampling=sampling, generator=generator, stop=tokenizer.bos_id
+    ):
+        for row, token in step.items():
+            piece = tokenizer.pieces[token]
+            added_space = int(not begun[row] and tokenizer.loses_space[token])
+            begun[row] |= bool(piece)
+            if text := decoders[row].decode(piece[added_space:]):
+                yield row, text
+    for row, decoder in enumerate(decoders):
+        if text := decoder.decode(b"", final=True):
+            yield row, text
+
+
+def complete(
+    run: Run,
+    prompts: Sequence[str],
+    max_tokens: int = 256,
+    *,
+    loops: int = 0,
+    sampling: Sampling = UNCHANGED,
+    seed: int | None = None,
+) -> list[str]:
+    """Each prompt's continuation."""
+    texts = [""] * len(prompts)
+    for row, text in stream_text(run, prompts, max_tokens, loops=loops, sampling=sampling, seed=seed):
+        texts[row] += text
+    return texts
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="the folder of a finished run")
+    parser.add_argument("--prompt", action="append", metavar="TEXT", help="how the text starts; repeat it for a batch")
+    parser.add_argument("--loops", type=int, metavar="L", help="passes through the looped layers (default: L_MAX)")
+    parser.add_argument("--max-tokens", type=int, default=256, metavar="N", help="most new tokens (default: 256)")
+    parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")
+    parser.add_argument("--top-k", type=int, default=0, metavar="K", help="draw from the K likeliest tokens")
+    parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="draw from the likeliest that sum to P")
+    parser.add_argument("--seed", type=int, help="makes the output repeatable (default: a fresh one)")
+    parser.add_argument("--samples", type=int, default=1, metavar="N", help="continuations of each prompt (default: 1)")
+    parser.add_argument("--json", action="store_true", help='print {"prompt": ..., "completion": ...} lines')
+
+
+def run(args: argparse.Namespace) -> None:
+    require(args.samples > 0, f"--samples {args.samples} is impossible: give at least 1")
+    require(args.loops is None or args.loops > 0, f"--loops {args.loops} is impossible: give at least 1")
+    prompts = [prompt for prompt in args.prompt or [""] for _ in range(args.samples)]
+    sampling = Sampling(args.temperature, args.top_k, args.top_p)
+    options = {"loops": args.loops or 0, "sampling": sampling, "seed": args.seed}
+    opened = open_run(args.run)
+    if len(prompts) == 1 and not args.json:
+        unprinted = prompts[0]  # held back until the first step has accepted the arguments
+        for _, text in stream_text(opened, prompts, args.max_tokens, **options):
+            print(unprinted + text, end="", flush=True)
+            unprinted = ""
+        print(unprinted)
+        return
+    for number, (prompt, text) in enumerate(
+        zip(prompts, complete(opened, prompts, args.max_tokens, **options), strict=True), 1
+    ):
+        if args.json:
+            print(json.dumps({"prompt": prompt, "completion": text}))
+        else:
+            print(f"--- {number} of {len(prompts)}\n{prompt}{text}")
