@@ -1,0 +1,81 @@
+"""Writing documents as the challenge's token shards."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from eltkit.documents import PIECE_CHARS, cut
+from train_elt import SHARD_HEADER_BYTES, SHARD_MAGIC, Tokenizer
+
+BATCH_CHARS = 1_000_000
+MOST_SHARD_TOKENS = 2**31 - 1  # the header counts them in an int32
+
+
+@dataclass
+class Totals:
+    documents: int = 0
+    text_bytes: int = 0  # the UTF-8 length of the text
+    tokens: int = 0
+    scored_bytes: int = 0  # the bytes that a run counts for those tokens
+
+
+def spans(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[bool, str]]:
+    """Texts to encode, and whether each opens a document.
+
+    SentencePiece needs some 60 bytes of memory for each character of a text, so a huge document goes in parts. It stays
+    whole for a tokenizer that adds or strips a space at the start of a text, as that would change the parts' bytes.
+    """
+    for text in documents:
+        whole = len(text) <= BATCH_CHARS or tokenizer.loses_space.any()
+        for number, part in enumerate([text] if whole else cut(text, PIECE_CHARS)):
+            yield number == 0, part
+
+
+def batches(items: Iterable[tuple[bool, str]]) -> Iterator[list[tuple[bool, str]]]:
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += len(item[1]) + 100  # a short text costs more memory than its characters
+        if size >= BATCH_CHARS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def append_tokens(path: Path, tokens: np.ndarray, total: int) -> None:
+    """Add tokens to a shard, which then holds `total`."""
+    header = np.zeros(SHARD_HEADER_BYTES // 4, "<i4")
+    header[:3] = SHARD_MAGIC, 1, total
+    path.touch()
+    with path.open("r+b") as file:
+        file.write(header.tobytes())
+        file.seek(0, os.SEEK_END)
+        file.write(tokens.tobytes())
+
+
+def write_shards(
+    prefix: Path, documents: Iterable[str], tokenizer: Tokenizer, shard_tokens: int, advance: Callable[[int], object]
+) -> Totals:
+    """Write PREFIX_000000.bin and on. `advance` hears how many more bytes of text are done."""
+    totals = Totals()
+    for batch in batches(spans(documents, tokenizer)):
+        opens, texts = zip(*batch, strict=True)
+        tokens = tokenizer.stream(texts)
+        totals.scored_bytes += int(tokenizer.byte_counts(tokens).sum(dtype=np.int64))
+        tokens = np.delete(tokens, np.flatnonzero(tokens == tokenizer.bos_id)[~np.array(opens)])
+        while len(tokens):
+            number, filled = divmod(totals.tokens, shard_tokens)
+            part, tokens = np.split(tokens, [shard_tokens - filled])
+            append_tokens(Path(f"{prefix}_{number:06d}.bin"), part, filled + len(part))
+            totals.tokens += len(part)
+        size = sum(len(text.encode()) for text in texts)
+        totals.documents += sum(opens)
+        totals.text_bytes += size
+        advance(size)
+    return totals
