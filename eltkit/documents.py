@@ -12,6 +12,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -115,30 +116,46 @@ def read_documents(path: Path, reading: Reading, advance: Callable[[int], object
         reading.format or extension(path) not in NOT_PROSE,
         f"{path} is not plain text, JSON Lines or Parquet: convert or unpack it, or give --format text",
     )
-    with path.open("rb") as file:
+    with opened(path) as file:
         done, size = 0, os.fstat(file.fileno()).st_size
+        for document in parse(path, file, reading):
+            yield document
+            if file.seekable() and (position := file.tell()) > done:
+                advance(position - done)
+                done = position
+        advance(max(size - done, 0))
+
+
+def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The objects of a JSON Lines file, each after its place: "FILE, line N"."""
+    with opened(path) as file:
+        yield from json_records(path, as_text(path, file))
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    with path.open("rb") as file:
         try:
-            for document in parse(path, file, reading):
-                yield document
-                if file.seekable() and (position := file.tell()) > done:
-                    advance(position - done)
-                    done = position
+            yield file
         except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
             raise UserError(f"{path} is damaged, or not what its extension says: {error}") from None
-        advance(max(size - done, 0))
+
+
+def as_text(path: Path, file: IO[bytes]) -> IO[str]:
+    """Invalid bytes come through as surrogates, so that check_text can tell on which line they are."""
+    decompressor = DECOMPRESSORS.get(path.suffix.lower())
+    return io.TextIOWrapper(decompressor(file) if decompressor else file, "utf-8-sig", "surrogateescape")
 
 
 def parse(path: Path, file: IO[bytes], reading: Reading) -> Iterator[str]:
     kind = reading.format or FORMATS.get(extension(path), "text")
-    decompressor = DECOMPRESSORS.get(path.suffix.lower())
     if kind == "parquet":
-        require(not decompressor, f"{path} is Parquet inside a compressed file: unpack it")
+        require(path.suffix.lower() not in DECOMPRESSORS, f"{path} is Parquet inside a compressed file: unpack it")
         yield from read_parquet(path, file, reading.text_field)
         return
-    # Invalid bytes come through as surrogates, so that check_text can tell on which line they are.
-    text = io.TextIOWrapper(decompressor(file) if decompressor else file, "utf-8-sig", "surrogateescape")
+    text = as_text(path, file)  # held to the end, since dropping it closes the file
     if kind == "jsonl":
-        yield from read_json_lines(path, text, reading.text_field)
+        yield from (field_text(place, record, reading.text_field) for place, record in json_records(path, text))
     else:
         yield from split_text(read_blocks(path, text), reading)
 
@@ -158,19 +175,20 @@ def check_text(path: Path, text: str, first_line: int) -> None:
 # ---- Records ----
 
 
-def missing_field(place: str, field: str, present: Iterable[str]) -> UserError:
+def missing_field(place: str, field: str, present: Iterable[str], option: str = "--text-field") -> UserError:
     names = ", ".join(map(repr, present)) or "none"
-    return UserError(f"{place}: no field {field!r}; its fields are {names}: name the text's with --text-field")
+    return UserError(f"{place}: no field {field!r}; its fields are {names}: name the right one with {option}")
 
 
-def read_json_lines(path: Path, lines: Iterable[str], field: str) -> Iterator[str]:
+def json_records(path: Path, lines: Iterable[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     for number, line in enumerate(lines, 1):
         check_text(path, line, number)
         if line := line.removeprefix("\ufeff").rstrip():  # files joined by `cat` keep their byte-order marks
-            yield json_text(f"{path}, line {number}", line, field)
+            place = f"{path}, line {number}"
+            yield place, json_object(place, line)
 
 
-def json_text(place: str, line: str, field: str) -> str:
+def json_object(place: str, line: str) -> dict[str, Any]:
     rule = "JSON Lines has one whole object on each line"
     try:
         record = json.loads(line)
@@ -179,8 +197,13 @@ def json_text(place: str, line: str, field: str) -> str:
     except (ValueError, RecursionError) as error:
         raise UserError(f"{place}: JSON that cannot be read ({error})") from None
     require(isinstance(record, dict), f"{place}: a {type(record).__name__}, not an object; {rule}")
+    return record
+
+
+def field_text(place: str, record: dict[str, Any], field: str, option: str = "--text-field") -> str:
+    """A field's string, with null as empty. `option` is the flag that names the field."""
     if field not in record:
-        raise missing_field(place, field, record)
+        raise missing_field(place, field, record, option)
     text = "" if record[field] is None else record[field]
     require(isinstance(text, str), f"{place}: field {field!r} is of type {type(text).__name__}, not a string")
     try:
