@@ -54,7 +54,8 @@ class Cache(Context):
     def __init__(self, model: Model, loops: int = 0, window: int = 0) -> None:
         self.model, self.loops, self.length = model, loops or model.shape.l_max, 0
         self.windows = window or model.shape.window, model.shape.short_window
-        self.tapes: dict[int, Tape] = defaultdict(Tape)
+        self.tapes: dict[int, Tape] = defaultdict(Tape)  # by the number of the hook's call
+        self.real_tape, self.opens_tape = Tape(), Tape()
         self.tables, self.tables_from = (torch.empty(0), torch.empty(0)), 0
         self.last_opening = 0  # no row starts a document after this position
         self.furthest = 0
@@ -79,8 +80,12 @@ class Cache(Context):
 
     def select(self, rows: Tensor) -> None:
         """Keep these rows, in this order. A row that is named twice is copied."""
-        for tape in self.tapes.values():
+        for tape in (self.real_tape, self.opens_tape, *self.tapes.values()):
             tape.data = tape.data[rows]
+
+    def hook_inputs(self) -> list[Tensor]:
+        """The latest positions of each x, k and v that the hooks were given, in the order of their calls."""
+        return [tape.data[:, : self.length - tape.origin] for tape in self.tapes.values()]
 
     def remember(self, x: Tensor, back: int) -> Tensor:
         self.calls += 1
@@ -96,14 +101,14 @@ class Cache(Context):
         self.cos, self.sin = (table.narrow(0, at - self.tables_from, count) for table in self.tables)
 
         real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real
-        opens = ~self.remember(real, 1)[:, :-1]  # each pad is a document, and so is the text after it
+        opens = ~self.real_tape.write(real, at, 1)[:, :-1]  # each pad is a document, and so is the text after it
         if shape.doc_attention:
             opens = opens | (tokens == shape.bos_id)
         self.any_opens = bool(opens.any())
         if self.any_opens:
             self.continues = (~opens).float()
             self.last_opening = max(self.last_opening, at + int(opens.any(0).nonzero()[-1]))
-        self.opens = self.remember(opens, min(max(self.windows) - 1, at))
+        self.opens = self.opens_tape.write(opens, at, min(max(self.windows) - 1, at))
 
     def bias(self, window: int, q: Tensor) -> Tensor | None:
         count, back = q.size(1), min(window - 1, self.length)

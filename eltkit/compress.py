@@ -1,0 +1,17 @@
+"""Compress a UTF-8 text file with a run's scorer. Decompress it with the same run, software and kind of CPU."""
+
+import argparse
+
+from eltkit.codec import HEADER_BYTES, add_file_arguments, compress, convert_file
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_file_arguments(parser, "a UTF-8 text file", "the compressed file to write")
+
+
+def run(args: argparse.Namespace) -> None:
+    text_bytes, size = convert_file(args, compress)
+    rate = (
+        f": {8 * (size - HEADER_BYTES) / text_bytes:.4f} bpb after a {HEADER_BYTES}-byte header" if text_bytes else ""
+    )
+    print(f"{text_bytes:,} bytes to {size:,}{rate}")
