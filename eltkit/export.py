@@ -1,0 +1,138 @@
+"""Write a run's model as a Hugging Face folder, which loads without this project."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from eltkit.hf.bundle import bundle
+from eltkit.outputs import staged_folder
+from eltkit.runs import SCRIPT, Run, open_run
+from train_elt import Tokenizer, UserError, Windows, read_file, write_file, write_json
+
+KIT = Path(__file__).parent
+CARD = """\
+---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [looped-transformer, parameter-golf, custom_code]
+---
+
+# An Elastic Looped Transformer with {parameters:,} parameters
+
+{depth}
+
+It needs `torch`, `transformers` 5 and `sentencepiece`. With this folder's path in `DIR`:
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(DIR, trust_remote_code=True)
+model = AutoModelForCausalLM.from_pretrained(DIR, trust_remote_code=True)
+output = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=20, L={shape.l_max})
+print(tokenizer.decode(output[0], skip_special_tokens=True))
+```
+
+| property | value |
+|---|---|
+| distinct layers | {shape.num_layers} |
+| width | {shape.model_dim} |
+| vocabulary | {shape.vocab_size:,} |
+| attention window | {shape.window:,} |
+| weights | the quantized values of `model.elt`, stored as float32 |
+| SHA-256 of `model.elt` | `{sha256}` |
+{scores}
+## Limits
+
+This is a small research model. Its text is often false or incoherent, and repeats the biases of its training data.
+The folder holds the network alone, without the mixer and test-time training that a run's headline score may include.
+"""
+
+
+def score_table(run: Run) -> str:
+    """The run's own scores of this network. A fine-tuned model has none."""
+    if not (path := run.folder / "result.json").exists():
+        return ""
+    try:
+        result = json.loads(read_file(path, "the result"))
+        if result["model_sha256"] != run.model_sha256:
+            return ""
+        rows = [f"| {loops} | {row['bpb']:.4f} | {row['tokens']:,} |\n" for loops, row in result["anytime"].items()]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{path} is damaged") from None
+    return "\n## Scores on the run's validation text\n\n| L | bits per byte | tokens |\n|---|---|---|\n" + "".join(rows)
+
+
+def model_card(run: Run) -> str:
+    shape, parameters = run.model.shape, sum(parameter.numel() for parameter in run.model.parameters())
+    looped = (
+        f"Layers {shape.loop_start} to {shape.loop_end} run `L` times, by default {shape.l_max}, the most in training. "
+        "`from_pretrained`, `forward` and `generate` all take `L`."
+    )
+    depth = looped if shape.l_max > 1 else "This one is flat: its layers run once, so `L` is always 1."
+    return CARD.format(
+        parameters=parameters, depth=depth, shape=shape, sha256=run.model_sha256, scores=score_table(run)
+    )
+
+
+def special_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    """Training text has no EOS: a document ends where BOS opens the next."""
+    sp = tokenizer.processor
+    pad = next(token for token in (sp.pad_id(), sp.eos_id(), sp.unk_id()) if token >= 0)
+    tokens = {"bos": tokenizer.bos_id, "eos": tokenizer.bos_id, "pad": pad, "unk": sp.unk_id()}
+    return {role: token for role, token in tokens.items() if token >= 0}
+
+
+def settings(run: Run) -> dict[str, dict[str, Any]]:
+    """The folder's JSON files."""
+    shape, special = run.model.shape, special_tokens(run.tokenizer)
+    ids = {f"{role}_token_id": token for role, token in special.items() if role != "unk"}
+    names = {f"{role}_token": run.tokenizer.processor.id_to_piece(token) for role, token in special.items()}
+    # Any length works. A harness reads this one as its window, so it is the span that the script scores by default.
+    span = Windows.plan(dataclasses.replace(run.cfg, eval_seq_len=0, eval_stride=0), 0).span
+    return {
+        "config.json": ids | {
+            "model_type": "elt", "architectures": ["EltForCausalLM"], "dtype": "float32", "L": shape.l_max,
+            "auto_map": {"AutoConfig": "modeling_elt.EltConfig", "AutoModelForCausalLM": "modeling_elt.EltForCausalLM"},
+            "vocab_size": shape.vocab_size, "hidden_size": shape.model_dim, "max_position_embeddings": span,
+            "shape": dataclasses.asdict(shape),
+        },
+        "generation_config.json": ids | {"use_cache": True},
+        "tokenizer_config.json": names | {
+            "tokenizer_class": "EltTokenizer", "auto_map": {"AutoTokenizer": ["tokenization_elt.EltTokenizer", None]},
+            "padding_side": "left", "split_special_tokens": True, "model_max_length": span,
+        },
+    }  # fmt: skip
+
+
+def export(run: Run, folder: Path) -> None:
+    """Write the folder, which must be absent or empty."""
+    tensors = dict([*run.model.named_parameters("model"), *run.model.named_buffers("model")])
+    modeling = bundle([SCRIPT, KIT / "kvcache.py", KIT / "hf/modeling.py"], ["EltConfig", "EltForCausalLM"])
+    files = {
+        "model.safetensors": safetensors.torch.save(tensors, {"format": "pt"}),
+        "tokenizer.model": run.tokenizer.proto,
+        "modeling_elt.py": modeling.encode(),
+        "tokenization_elt.py": bundle([SCRIPT, KIT / "hf/tokenization.py"], ["EltTokenizer"]).encode(),
+        "README.md": model_card(run).encode(),
+    }
+    with staged_folder(folder) as path:
+        for name, data in files.items():
+            write_file(path / name, data)
+        for name, value in settings(run).items():
+            write_json(path / name, value)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="the folder of a finished run")
+    parser.add_argument("folder", metavar="DIR", type=Path, help="the folder to write, which must be absent or empty")
+
+
+def run(args: argparse.Namespace) -> None:
+    export(open_run(args.run), args.folder)
+    print(f"wrote {args.folder}; its README.md shows how to load it")

@@ -1,0 +1,60 @@
+"""Making one self-contained module out of the definitions that some classes need, wherever in the project they are."""
+
+from __future__ import annotations
+
+import ast
+import symtable
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+PROJECT = ("train_elt", "eltkit")
+
+
+def globals_read(table: symtable.SymbolTable) -> Iterator[str]:
+    """The module-level names that some code uses. A local variable of the same name is not one of them."""
+    yield from (symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced())
+    for child in table.get_children():
+        yield from globals_read(child)
+
+
+def imports(tree: ast.Module) -> Iterator[tuple[str, str]]:
+    """Each name that comes from outside the project, with a statement that imports it alone."""
+    for node in tree.body:
+        if isinstance(node, ast.Import):
+            yield from ((a.asname or a.name.split(".")[0], ast.unparse(ast.Import([a]))) for a in node.names)
+        elif isinstance(node, ast.ImportFrom) and not str(node.module).startswith(PROJECT):
+            yield from ((a.asname or a.name, ast.unparse(ast.ImportFrom(node.module, [a], 0))) for a in node.names)
+
+
+def definitions(tree: ast.Module, lines: list[str]) -> Iterator[tuple[str, str]]:
+    """Each name that a module defines, with the lines that define it, comments and all."""
+    for node in tree.body:
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            names, first = [node.name], min(part.lineno for part in (node, *node.decorator_list))
+        elif isinstance(node, (ast.Assign, ast.AnnAssign)):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            names, first = [n.id for t in targets for n in ast.walk(t) if isinstance(n, ast.Name)], node.lineno
+        else:
+            continue
+        yield from ((name, "\n".join(lines[first - 1 : node.end_lineno])) for name in names)
+
+
+def bundle(paths: Sequence[Path], roots: Sequence[str]) -> str:
+    """The source of `roots` and all that they use. A file may use those before it; the last lends its docstring."""
+    imported: dict[str, str] = {}
+    defined: list[tuple[str, str]] = []
+    for path in paths:
+        tree = ast.parse(source := path.read_text("utf-8"))
+        imported |= imports(tree)
+        defined += definitions(tree, source.split("\n"))
+    needed, waiting = set(), list(roots)
+    while waiting:
+        if (name := waiting.pop()) not in needed:
+            needed.add(name)
+            texts = [text for other, text in defined if other == name]
+            assert len(texts) + (name in imported) <= 1, f"{name} has two meanings, and a bundle has one namespace"
+            for text in texts:
+                waiting += globals_read(symtable.symtable(text, name, "exec"))
+    head = f'"""{ast.get_docstring(tree)}\n"""\n\nfrom __future__ import annotations\n\n'
+    head += "\n".join(sorted(statement for name, statement in imported.items() if name in needed))
+    return "\n\n\n".join([head, *dict.fromkeys(text for name, text in defined if name in needed)]) + "\n"

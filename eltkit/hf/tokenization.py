@@ -1,0 +1,58 @@
+"""The tokenizer of an Elastic Looped Transformer, for Hugging Face Transformers.
+
+`elt export` writes this file: the tokenizer as train_elt.py defines it, then the class that wraps it.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizer
+
+from train_elt import Tokenizer
+
+
+class EltTokenizer(PreTrainedTokenizer):
+    """Gives exactly the tokens that the model was trained on, which a converted tokenizer does not for every text."""
+
+    vocab_files_names = {"vocab_file": "tokenizer.model"}
+    model_input_names = ["input_ids", "attention_mask"]
+
+    def __init__(self, vocab_file: str, **kwargs: Any) -> None:
+        self.core = Tokenizer(Path(vocab_file).read_bytes())
+        super().__init__(**kwargs | {"special_tokens_pattern": "bos" if self.core.bos_id >= 0 else "none"})
+
+    @property
+    def vocab_size(self) -> int:
+        return self.core.size
+
+    def get_vocab(self) -> dict[str, int]:
+        return {self._convert_id_to_token(token): token for token in range(self.core.size)} | self.added_tokens_encoder
+
+    def _tokenize(self, text: str, **kwargs: Any) -> list[str]:
+        return [self._convert_id_to_token(token) for token in self.core.encode([text])[0]]
+
+    def _convert_token_to_id(self, token: str) -> int:
+        return self.core.processor.piece_to_id(token)
+
+    def _convert_id_to_token(self, index: int) -> str:
+        return self.core.processor.id_to_piece(index)
+
+    def convert_tokens_to_string(self, tokens: list[str]) -> str:
+        return self._decode([self._convert_token_to_id_with_added_voc(token) for token in tokens])
+
+    def _decode(self, token_ids: int | list[int], skip_special_tokens: bool = False, *args: Any, **kwargs: Any) -> str:
+        core, added, parts, opens = self.core, self.added_tokens_decoder, [], False
+        for token in [token_ids] if isinstance(token_ids, int) else token_ids:
+            if token in added:
+                parts.append(b"" if skip_special_tokens and added[token].special else added[token].content.encode())
+            else:
+                parts.append(core.pieces[token][int(opens and core.loses_space[token]) :])
+            opens = token == core.bos_id
+        return b"".join(parts).decode(errors="replace")
+
+    def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str]:
+        path = Path(save_directory, "-".join(filter(None, [filename_prefix, "tokenizer.model"])))
+        path.write_bytes(self.core.proto)
+        return (str(path),)

@@ -1,0 +1,134 @@
+"""`elt export`, and its folder in the hands of Transformers and lm-eval."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import EVERY_PIECE, random_model
+
+pytest.importorskip("safetensors")
+
+import train_elt as elt
+from eltkit.cli import dispatch
+from eltkit.export import export
+from eltkit.hf.bundle import bundle
+from eltkit.runs import open_run
+from eltkit.sample import GREEDY, generate, prompt_tokens
+
+TEXTS = ["def f(x):\n    return x + 1 if x else None", "", " a  \u2581é\0<s>\r\n", "x "]
+# None in sys.modules makes an import fail, even where the project is installed.
+WITHOUT_PROJECT = """import runpy, sys
+sys.modules.update(dict.fromkeys(["train_elt", "eltkit"]))
+runpy.run_module(sys.argv.pop(1), run_name="__main__")"""
+
+
+def needs(package):
+    """Skip without importing, which takes these packages seconds."""
+    return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
+
+
+def run_without_project(folder, *command):
+    env = os.environ | {"HF_HOME": str(folder / "hf"), "HF_HUB_OFFLINE": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [sys.executable, "-c", WITHOUT_PROJECT, *command]
+    done = subprocess.run(command, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def run(tiny_run):
+    run = open_run(tiny_run)
+    model = random_model(**EVERY_PIECE, attn_window=12, vocab_size=run.tokenizer.size)
+    return dataclasses.replace(run, model=model, cfg=dataclasses.replace(run.cfg, **dataclasses.asdict(model.shape)))
+
+
+@needs("transformers")
+def test_transformers_gives_our_results_without_the_project(run, tmp_path):
+    export(run, tmp_path / "model")
+    model, rows = run.model, [prompt_tokens(run.tokenizer, text) for text in TEXTS]
+    ours = {
+        "tokens": dict(zip(TEXTS, rows, strict=True)),
+        "logits": {loops: [model.logits(model(torch.tensor([row]), loops))[0] for row in rows] for loops in (1, 2, 3)},
+        "greedy": generate(model, rows, 6, loops=2, sampling=GREEDY),
+    }
+    torch.save(ours, tmp_path / "ours.pt")
+    checks = shutil.copy(Path(__file__).with_name("exported_model_checks.py"), tmp_path)
+    run_without_project(tmp_path, "pytest", "-q", "--tb=short", checks)
+
+
+@needs("lm_eval")
+@pytest.mark.parametrize("loops", [1, 3])
+def test_lm_eval_scores_and_generates_as_we_do(run, tmp_path, loops):
+    export(run, tmp_path / "model")
+    problems = [{"prompt": "def f(x):", "answer": " return x"}, {"prompt": "import", "answer": " sympy as sp"}]
+    (tmp_path / "problems.jsonl").write_text("\n".join(map(json.dumps, problems)))
+    (tmp_path / "tasks").mkdir()
+    common = {
+        "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "problems.jsonl"}}, "test_split": "test",
+        "doc_to_text": "prompt", "doc_to_target": "answer", "target_delimiter": "",
+    }  # fmt: skip
+    for kind, more in [
+        ("loglikelihood", {"metric_list": [{"metric": "perplexity"}]}),
+        ("generate_until", {"generation_kwargs": {"until": ["<none>"], "max_gen_toks": 4}}),
+    ]:
+        (tmp_path / f"tasks/{kind}.yaml").write_text(json.dumps(common | more | {"task": kind, "output_type": kind}))
+    run_without_project(
+        tmp_path, "lm_eval", "--model", "hf", "--model_args", f"pretrained=model,trust_remote_code=True,L={loops}",
+        "--tasks", "tasks/loglikelihood.yaml,tasks/generate_until.yaml", "--device", "cpu", "--batch_size", "2",
+        "--log_samples", "--output_path", "results",
+    )  # fmt: skip
+
+    def responses(task):
+        lines = next(tmp_path.glob(f"results/*/samples_{task}_*.jsonl")).read_text().splitlines()
+        return [json.loads(line)["filtered_resps"][0] for line in lines]
+
+    for problem, scored, written in zip(problems, responses("loglikelihood"), responses("generate_until"), strict=True):
+        prompt = prompt_tokens(run.tokenizer, problem["prompt"])
+        row = torch.tensor([prompt_tokens(run.tokenizer, problem["prompt"] + problem["answer"])])
+        nats = elt.token_nats(run.model.logits(run.model(row[:, :-1], loops)), row[:, 1:])[0, len(prompt) - 1 :]
+        assert float(scored[0]) == pytest.approx(-nats.sum().item(), abs=1e-3)
+        greedy = generate(run.model, [prompt], 4, loops=loops, sampling=GREEDY, stop=run.tokenizer.bos_id)[0]
+        assert written == run.tokenizer.decode(greedy).decode(errors="replace")
+
+
+def test_a_bundle_holds_what_its_roots_use_and_nothing_else(tmp_path):
+    (tmp_path / "a.py").write_text(
+        "import functools\nimport json\nfrom math import pi, tau\n\nLOW, HIGH = 1, 2\n\n"
+        "@functools.cache\ndef turn():\n    return pi * HIGH  # a reason\n\ndef unused():\n    return json, tau\n"
+    )
+    (tmp_path / "b.py").write_text(
+        '"""B."""\nfrom eltkit.a import turn\n\ndef root(unused=1):\n    return turn() * unused\n'
+    )
+    source, names = bundle([tmp_path / "a.py", tmp_path / "b.py"], ["root"]), {}
+    exec(source, names)
+    assert names["root"]() == pytest.approx(6.2831853)
+    assert "# a reason" in source and not {"unused", "json", "tau"} & set(names)
+
+
+def test_the_command_writes_a_whole_folder_and_overwrites_nothing(tiny_run, tmp_path, capsys):
+    folder = tmp_path / "new" / "model"
+    assert dispatch(["export", str(tiny_run), str(folder)]) == 0
+    result = json.loads((tiny_run / "result.json").read_bytes())
+    assert f"| 2 | {result['bpb_by_loops']['2']:.4f} |" in (folder / "README.md").read_text()
+    code = (folder / "modeling_elt.py").read_text() + (folder / "tokenization_elt.py").read_text()
+    assert "class Block" in code and "brotli" not in code and "class Trainer" not in code
+
+    (folder / "README.md").write_text("mine")
+    for taken in (folder, folder / "README.md"):
+        assert dispatch(["export", str(tiny_run), str(taken)]) == 1
+        assert "exists already" in capsys.readouterr().err
+    assert (folder / "README.md").read_text() == "mine"
+    assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_a_model_without_a_result_goes_into_an_empty_folder(tiny_run, tmp_path):
+    shutil.copytree(tiny_run, tmp_path / "run", ignore=shutil.ignore_patterns("result.json", "*.ckpt"))
+    (tmp_path / "model").mkdir()
+    assert dispatch(["export", str(tmp_path / "run"), str(tmp_path / "model")]) == 0
+    assert "bits per byte" not in (tmp_path / "model/README.md").read_text()
