@@ -1,0 +1,1 @@
+"""The minifiers behind `elt pack`."""

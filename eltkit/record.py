@@ -1,0 +1,183 @@
+"""Run a preset over several seeds with the packed script, and write the challenge's folder.
+
+    elt record demo
+    elt record golf --ranks 8 --out records/my-idea
+    elt record cpu DATA_PATH=data/mine MATRIX_LR=0.02 --seeds 1,2,3
+
+After an interruption, the same command goes on from where it stopped.
+"""
+
+import argparse
+import datetime
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from eltkit import submission as sub
+from eltkit.pack import describe, pack
+from eltkit.runs import SCRIPT, parse_settings
+from eltkit.submission import pages
+from eltkit.submission.audit import LOGGED, audit
+from eltkit.submission.data import CHALLENGE_TOKENIZERS, Data, run_seed
+from eltkit.verify import report
+from train_elt import KNOBS, PRESETS, Config, check_config, load_config, require, sha256, write_file, write_json
+
+PROJECT, RECORDS = "elt-golf", Path("records")
+PATH_KNOBS = {"DATA_PATH", "TOKENIZER_PATH"}
+OWN_KNOBS = {"PRESET", "SEED", "RUN_ID", "OUT_DIR", "RESUME", "REPLAY", "ARTIFACT", "VAL_MAX_TOKENS"}
+RESULT_KEYS = (
+    *LOGGED,
+    "train_tokens",
+    "val_subset",
+    "bpb_by_loops",
+    "model_sha256",
+    "hashes",
+    "precision",
+    "hardware",
+    "versions",
+)
+DEFAULT_TRACKS = {"cpu": "cpu", "demo": "demo", "tiny": "open"}
+
+
+def seed_list(text: str) -> list[int]:
+    seeds = [int(part) for part in text.split(",")]
+    if len(set(seeds)) < len(seeds) or min(seeds) < 0:
+        raise argparse.ArgumentTypeError("give different seeds of at least 0, such as 1,2,3")
+    return seeds
+
+
+def checked_config(args: argparse.Namespace, settings: Mapping[str, str]) -> Config:
+    """Refuse now what would otherwise be refused after every seed has run."""
+    require(args.preset, f"name a preset: {', '.join(PRESETS)}")
+    require(args.ranks > 0, f"--ranks {args.ranks}: give at least 1")
+    fixed = ", ".join(sorted(OWN_KNOBS & set(settings)))
+    require(
+        not fixed, f"a record cannot set {fixed}: it trains each of --seeds from the start and scores the whole split"
+    )
+    require(not os.path.lexists(args.out), f"{args.out} exists: name another --out, or delete it to write it again")
+    cfg = load_config({**settings, "PRESET": args.preset})
+    check_config(cfg)
+    track = sub.TRACKS[args.track]
+    for name, own, limit in zip(track._fields[:3], sub.configured_limits(vars(cfg)), track, strict=False):
+        require(own <= limit, f"these settings let {name} pass {limit:,}, the limit of the track {args.track}: "
+                "lower it, or give --track open")  # fmt: skip
+    for name in sorted(name.upper() for name in KNOBS if name.upper() in os.environ and name.upper() not in settings):
+        print(
+            f"warning: the shell's {name} is ignored; a record takes only the settings after its preset",
+            file=sys.stderr,
+        )
+    return cfg
+
+
+def build_submission(args: argparse.Namespace, plan: Mapping[str, Any], results: Mapping[str, Any]) -> dict[str, Any]:
+    seed_results = {seed: {key: result[key] for key in RESULT_KEYS} for seed, result in results.items()}
+    config = next(iter(results.values()))["config"]
+    local = (OWN_KNOBS | PATH_KNOBS) - {"PRESET"}
+    return dict(
+        author=args.author,
+        github_id=args.github_id,
+        name=args.name or args.out.name,
+        blurb=f"The {args.preset} preset of {PROJECT}, run with the packed script and scored from its artifact.",
+        date=datetime.date.today().isoformat(),
+        track=args.track,
+        **sub.headline(seed_results),
+        seed_results=seed_results,
+        note=args.note,
+        artifact_seed=args.seeds[0],
+        **plan,
+        config={name: value for name, value in config.items() if name.upper() not in local},
+        **{sub.FORMAT_KEY: sub.FORMAT},
+    )
+
+
+def write_record(out: Path, work: Path, submission: Mapping[str, Any]) -> None:
+    """Gather the runs' files. The folder appears whole or not at all."""
+    first = work / f"seed{submission['artifact_seed']}"
+    files = {sub.PACKED: work / sub.PACKED, sub.SOURCE: work / sub.SOURCE, sub.MODEL: first / sub.MODEL}
+    if not pages.artifact_run(submission)["hashes"]["tokenizer"].startswith(CHALLENGE_TOKENIZERS):
+        files[sub.TOKENIZER] = first / sub.TOKENIZER
+    for seed in submission["seeds"]:
+        files[sub.log_name(seed)] = work / f"seed{seed}" / "train.log"
+        files[sub.schedule_name(seed)] = work / f"seed{seed}" / "schedule.json"
+    inside = out.resolve().is_relative_to(Path.cwd())
+    place = out.resolve().relative_to(Path.cwd()) if inside else RECORDS / out.name
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as temporary:
+        (folder := Path(temporary, "record")).mkdir()
+        for name, source in files.items():
+            shutil.copyfile(source, folder / name)
+        write_json(folder / sub.SUBMISSION, submission)
+        write_file(folder / sub.README, pages.readme(submission, str(place)).encode())
+        folder.rename(out)
+
+
+def record(args: argparse.Namespace) -> None:
+    settings = parse_settings(args.settings)
+    cfg, source = checked_config(args, settings), SCRIPT.read_bytes()
+    data, packed = Data.open(cfg), pack(source)
+    settings = {name: value for name, value in settings.items() if name not in PATH_KNOBS}
+    # Runs are kept under all that decides them, so that a changed script or setting never picks up a stale one.
+    identity = [sha256(packed), args.preset, sorted(settings.items()), args.ranks, hashes := data.corpus.hashes()]
+    work = args.runs / f"record-{args.preset}-{sha256(json.dumps(identity).encode())[:10]}"
+    for folder in work, args.out.parent:
+        folder.mkdir(parents=True, exist_ok=True)
+    scripts = {sub.PACKED: packed, sub.SOURCE: source}
+    for name, content in scripts.items():
+        write_file(work / name, content)
+    print(
+        f"{sub.PACKED} has {describe(packed)}. The runs are in {work}, and the same command resumes them.", flush=True
+    )
+    results = {}
+    for number, seed in enumerate(args.seeds, 1):
+        print(f"\nseed {seed} ({number} of {len(args.seeds)})", flush=True)
+        knobs = {**settings, "PRESET": args.preset, "SEED": seed}
+        results[str(seed)] = result = run_seed(work / sub.PACKED, work, data, knobs, args.ranks)
+        require(result["hashes"] == hashes, "the data changed while the record ran")
+    file_hashes = {name: sha256(content) for name, content in scripts.items()}
+    plan = {"preset": args.preset, "settings": settings, "data": data.describe(), "sha256": file_hashes}
+    write_record(args.out, work, build_submission(args, plan, results))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    add = parser.add_argument
+    add("preset", nargs="?", help=", ".join(PRESETS))
+    add("settings", nargs="*", metavar="KNOB=VALUE", help="changes to the preset; the shell's variables are ignored")
+    add("--seeds", type=seed_list, default="1337,42,7", help="the first one's artifact is kept (default: %(default)s)")
+    add("--ranks", type=int, default=1, help="processes on this machine, one for each GPU (default: 1)")
+    add("--out", type=Path, help="the record's folder, which must not exist (default: records/PRESET)")
+    add("--runs", type=Path, default="runs", help="where the runs and their checkpoints are kept (default: runs)")
+    add("--track", choices=list(sub.TRACKS), help="whose limits apply (default: the preset's)")
+    add("--name", help="the record's title (default: its folder's name)")
+    add("--note", default="", help="a paragraph of plain text for its README")
+    add("--author", default=PROJECT, help="for submission.json (default: %(default)s)")
+    add("--github-id", default="", help="for submission.json")
+    add(
+        "--leaderboard",
+        nargs="?",
+        type=Path,
+        const=RECORDS,
+        metavar="DIR",
+        help="only rewrite DIR/README.md (default: records)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.leaderboard:
+        require(not args.preset, "--leaderboard runs nothing: give it without a preset")
+        pages.write_leaderboard(args.leaderboard)
+        return 0
+    args.out = args.out or RECORDS / str(args.preset)
+    args.track = args.track or DEFAULT_TRACKS.get(args.preset, sub.CHALLENGE)
+    record(args)
+    print(f"\nwrote {args.out}")
+    status, parent = report(audit(args.out, sub.read_submission(args.out))), args.out.parent
+    starts_one = parent.name == RECORDS.name and not (parent / sub.README).exists()
+    if status == 0 and (starts_one or pages.has_leaderboard(parent)):
+        pages.write_leaderboard(parent)
+        print(f"updated {parent / sub.README}")
+    return status

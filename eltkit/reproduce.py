@@ -1,0 +1,86 @@
+"""Train one seed of a record again, on its recorded schedule, and compare. This runs the record's own train_gpt.py.
+
+On the record's hardware and versions the artifact must be the same, byte for byte. Elsewhere the score must be within
+three standard deviations of the record's seeds.
+"""
+
+import argparse
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from eltkit.submission import FORMAT_KEY, PACKED, Submission, read_submission, schedule_name
+from eltkit.submission.audit import audit
+from eltkit.submission.data import DEMO, FINEWEB, Data, fineweb_folder, other_sympy, run_seed
+from eltkit.submission.findings import FAIL
+from eltkit.verify import TOLERANCE_BPB, add_data_arguments
+from train_elt import require
+
+DEVIATIONS = 3
+
+
+def checked_data(args: argparse.Namespace, submission: Submission, hashes: Mapping[str, str]) -> Data:
+    kind, folder = submission["data"]["kind"], args.data
+    if kind == FINEWEB:
+        folder = folder or fineweb_folder(submission["config"]["vocab_size"])
+    require(folder or kind == DEMO, f"the training text of {args.record} is not distributed. If you have it, name its "
+            "shards with --data; its README says how to score the artifact without it")  # fmt: skip
+    data = Data.of_record(args.record, submission, folder, args.tokenizer)
+    wrong = [name for name, value in data.corpus.hashes().items() if value != hashes[name]]
+    shards = f"it had {submission['data'].get('train_shards')} training shards" * (kind == FINEWEB and "train" in wrong)
+    hint = "".join(f"; {reason}" for reason in (other_sympy(submission), shards) if reason)
+    require(not wrong, f"the data is not the record's: the hash of {' and of '.join(wrong)} differs{hint}")
+    return data
+
+
+def differences(recorded: Mapping[str, Any], result: Mapping[str, Any]) -> list[str]:
+    """What changed, of all that may change a float."""
+    before, now = ({**run["hardware"], **run["versions"], "precision": run["precision"]} for run in (recorded, result))
+    return [f"{name} was {value} and is {now.get(name)}" for name, value in before.items() if now.get(name) != value]
+
+
+def verdict(recorded: Mapping[str, Any], result: Mapping[str, Any], spread: float | None) -> tuple[bool, str]:
+    change, changed = result["val_bpb"] - recorded["val_bpb"], differences(recorded, result)
+    scores = f"val_bpb is {result['val_bpb']:.8f}, {change:+.8f} from the record's"
+    identical = result["model_sha256"] == recorded["model_sha256"]
+    facts = f"{'the same model.elt, byte for byte' if identical else 'another model.elt'}; {scores}"
+    if identical and abs(change) <= TOLERANCE_BPB:
+        return True, facts
+    if not changed:
+        return False, f"{facts}, on the record's hardware and versions"
+    elsewhere = f"\nWhat differs here: {'; '.join(changed)}"
+    if spread is None:
+        return False, f"{facts}, and a record of one seed has no spread to judge that by{elsewhere}"
+    close = abs(change) <= DEVIATIONS * spread
+    return (
+        close,
+        f"{facts}, {'within' if close else 'outside'} {DEVIATIONS} times its spread of {spread:.8f}{elsewhere}",
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_data_arguments(parser)
+    parser.add_argument("--seed", type=int, help="by default the one whose artifact the record holds")
+    parser.add_argument("--ranks", type=int, help="by default the record's")
+    parser.add_argument("--runs", type=Path, default="runs", help="where the new run is kept (default: runs)")
+
+
+def run(args: argparse.Namespace) -> int:
+    record, submission = args.record, read_submission(args.record)
+    require(FORMAT_KEY in submission, f"{record} is another project's record, and holds no schedule to replay")
+    failed = [f"{each.name}: {each.detail}" for each in audit(record, submission) if each.status == FAIL]
+    require(not failed, f"{record} fails `elt verify`: {'; '.join(failed)}")
+    seed = submission["artifact_seed"] if args.seed is None else args.seed
+    require(seed in submission["seeds"], f"--seed {seed}: the record has {submission['seeds']}")
+    recorded = submission["seed_results"][str(seed)]
+    data, hardware = checked_data(args, submission, recorded["hashes"]), recorded["hardware"]
+    args.runs.mkdir(parents=True, exist_ok=True)
+    work = Path(tempfile.mkdtemp(prefix=f"reproduce-{record.resolve().name}-", dir=args.runs))
+    print(f"The data has the record's hashes. Replaying seed {seed} in {work}", flush=True)
+    replay = (record / schedule_name(seed)).resolve()
+    knobs = {**submission["settings"], "PRESET": submission["preset"], "SEED": seed, "REPLAY": replay}
+    result = run_seed(record / PACKED, work, data, knobs, args.ranks or hardware["ranks"], hardware["threads"])
+    passed, reason = verdict(recorded, result, submission["val_bpb_std"])
+    print(f"\n{'reproduced' if passed else 'NOT reproduced'}: {reason}")
+    return int(not passed)

@@ -1,0 +1,157 @@
+"""The checks of a record that `elt record` wrote. They read its files and run none of them."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from eltkit.submission import (
+    MAX_CODE_BYTES,
+    MODEL,
+    PACKED,
+    README,
+    SOURCE,
+    TOKENIZER,
+    TRACKS,
+    Submission,
+    configured_limits,
+    headline,
+    log_name,
+    schedule_name,
+)
+from eltkit.submission.data import CHALLENGE_TOKENIZERS
+from eltkit.submission.findings import Finding, guarded, judge, logged, read_log, rounds_to, within
+from eltkit.submission.pages import figure_lines
+from train_elt import Schedule, load_model, sha256
+
+# Where a log prints each figure of a seed. Wherever it does, the two must agree.
+LOGGED = {
+    "val_bpb": [r"^final val_loss:\S+ val_bpb:#", r"^val_bpb +#"],
+    "val_loss": [r"^final val_loss:#"],
+    "nn_bpb": [r"^quantized_sliding_window val_loss:\S+ val_bpb:#", r"^network alone \(nn_bpb\) +#"],
+    "pre_quant_bpb": [r"^pre-quantization post-ema val_loss:\S+ val_bpb:#"],
+    "val_tokens": [r" val_tokens:#", r"^# targets and "],
+    "val_bytes": [r" targets and # bytes"],
+    "bytes_code": [r"^Code size: #", r" of model \+ # of code"],
+    "bytes_model": [r" bytes = # of model"],
+    "bytes_total": [r"^Total submission size \S+ #", r"^# bytes = "],
+    "parameters": [r"^model_params:#"],
+    "steps": [r"^step:#/", r"^# steps in "],
+    "train_seconds": [r" steps in #s"],
+    "eval_seconds": [r", scored in #s"],
+}
+
+
+def disagreements(name: str, value: float, pattern: str, log: str) -> Iterator[str]:
+    if not (printed := logged(pattern, log)):
+        yield f"the log lacks {name}"
+    elif not rounds_to(value, printed[-1]):
+        yield f"{name} is {value}, and {printed[-1]} in the log"
+
+
+def log_problems(submission: Submission, seed: str, log: str) -> Iterator[str]:
+    run = submission["seed_results"][seed]
+    for name, patterns in LOGGED.items():
+        for pattern in patterns:
+            yield from disagreements(name, run[name], pattern, log)
+    yield from disagreements("seed", int(seed), r" seed:#", log)
+    yield from disagreements("ranks", run["hardware"]["ranks"], r" ranks:#", log)
+    yield from disagreements("train_time", 1000 * run["train_seconds"], r"^calibration_batches:\d+ train_time:#ms", log)
+    for loops, bpb in run["bpb_by_loops"].items():
+        yield from disagreements(f"bpb at L={loops}", bpb, rf"^  at L={int(loops)}(?: on \S+ targets)? *\b#$", log)
+    if re.findall(r"^preset:(\S+)", log, re.MULTILINE)[-1:] != [submission["preset"]]:
+        yield f"the log is not of the preset {submission['preset']}"
+    if re.findall(r"^model_sha256:(\S+)", log, re.MULTILINE)[-1:] not in ([], [run["model_sha256"]]):
+        yield "model_sha256 differs from the log's"
+
+
+def check_log(record: Path, submission: Submission, seed: str) -> Iterator[Finding]:
+    problems = log_problems(submission, seed, read_log(record / log_name(seed)))
+    yield judge(f"seed {seed} log", dict.fromkeys(problems), "it gives the figures of submission.json")
+
+
+def check_coverage(record: Path, submission: Submission, seed: str) -> Iterator[Finding]:
+    run, log = submission["seed_results"][seed], read_log(record / log_name(seed))
+    problems = list(disagreements("the split's length", run["val_tokens"], r" val_tokens:\d+ of #", log))
+    if run["val_subset"]:
+        problems.append("it is marked as a subset")
+    if not math.isclose(run["val_bpb"], run["val_loss"] * run["val_tokens"] / math.log(2) / run["val_bytes"]):
+        problems.append("val_bpb does not follow from val_loss, val_tokens and val_bytes")
+    yield judge(f"seed {seed} coverage", problems, f"all {run['val_tokens']:,} targets and {run['val_bytes']:,} bytes")
+
+
+def check_schedule(record: Path, submission: Submission, seed: str) -> Iterator[Finding]:
+    run, schedule = submission["seed_results"][seed], Schedule.read(record / schedule_name(seed))
+    steps, log = len(schedule.progress), read_log(record / log_name(seed))
+    figures = {"steps": steps, "train_tokens": steps * schedule.batch_tokens, "train_seconds": schedule.seconds}
+    problems = [f"{name} is {run[name]}, and {value} in it" for name, value in figures.items() if run[name] != value]
+    problems += disagreements("calibration_batches", schedule.calibration_batches, r"^calibration_batches:#", log)
+    if schedule.progress != sorted(schedule.progress):
+        problems.append("it goes backwards")
+    yield judge(f"seed {seed} schedule", problems, f"{steps:,} steps")
+
+
+def same(claimed: Any, derived: Any) -> bool:
+    """Means differ in their last bit between versions of Python."""
+    return math.isclose(claimed, derived) if isinstance(derived, float) else claimed == derived
+
+
+def check_headline(record: Path, submission: Submission) -> Iterator[Finding]:
+    results = submission["seed_results"]
+    problems = [
+        f"{name} is {submission[name]}, and the seeds give {value}"
+        for name, value in headline(results).items()
+        if not same(submission[name], value)
+    ]
+    strays = {path.name for path in record.glob("train_seed*.log")} - set(map(log_name, results))
+    problems += [f"{name} is left out of the mean" for name in sorted(strays)]
+    first, *others = results.values()
+    shared = "hashes", "val_tokens", "val_bytes"
+    problems += [f"the seeds differ in {key}" for key in shared if any(run[key] != first[key] for run in others)]
+    yield judge("headline", problems, f"val_bpb {submission['val_bpb']:.6f} is the mean of all {len(results)} seeds")
+
+
+def check_script(record: Path, submission: Submission) -> Iterator[Finding]:
+    size, hashes = (record / PACKED).stat().st_size, submission["sha256"]
+    changed = [name for name in (PACKED, SOURCE) if sha256((record / name).read_bytes()) != hashes[name]]
+    problems = [f"{name} is not the recorded file" for name in changed]
+    for seed, run in submission["seed_results"].items():
+        if (run["bytes_code"], run["bytes_total"]) != (size, size + run["bytes_model"]):
+            problems.append(f"seed {seed} does not count the {size:,} bytes on disk")
+    yield judge("script", problems, f"{PACKED} and {SOURCE} are the recorded files")
+    yield within("script size", {PACKED: size}, MAX_CODE_BYTES, "bytes")
+
+
+def check_artifact(record: Path, submission: Submission) -> Iterator[Finding]:
+    seed, blob = submission["artifact_seed"], (record / MODEL).read_bytes()
+    run = submission["seed_results"][str(seed)]
+    tokenizer = run["hashes"]["tokenizer"]
+    parameters = sum(parameter.numel() for parameter in load_model(blob, tokenizer).parameters())
+    figures = {"bytes_model": len(blob), "model_sha256": sha256(blob), "parameters": parameters}
+    problems = [f"{name} is {run[name]}, and {value} on disk" for name, value in figures.items() if run[name] != value]
+    if not tokenizer.startswith(CHALLENGE_TOKENIZERS) and sha256((record / TOKENIZER).read_bytes()) != tokenizer:
+        problems.append(f"{TOKENIZER} is not the recorded file")
+    yield judge("artifact", problems, f"{MODEL} is seed {seed}'s, {len(blob):,} bytes, and loads")
+
+
+def check_limits(record: Path, submission: Submission) -> Iterator[Finding]:
+    track = TRACKS[submission["track"]]
+    for key, *limits in zip(track._fields, track, configured_limits(submission["config"]), strict=True):
+        values = {f"seed {seed}": run[key] for seed, run in submission["seed_results"].items()}
+        yield within(key, values, min(limits), "bytes" if key.startswith("bytes") else "s")
+
+
+def check_readme(record: Path, submission: Submission) -> Iterator[Finding]:
+    lines = (record / README).read_text("utf-8").splitlines()
+    problems = (f"it lacks the line {line!r}" for line in figure_lines(submission) if line not in lines)
+    yield judge("README", problems, "it gives the figures of submission.json")
+
+
+def audit(record: Path, submission: Submission) -> Iterator[Finding]:
+    for check in check_headline, check_script, check_artifact, check_limits, check_readme:
+        yield from guarded(check.__name__.removeprefix("check_"), check, record, submission)
+    results = submission.get("seed_results")
+    for seed in results if isinstance(results, dict) else ():  # without them, the headline has failed
+        for each in check_log, check_coverage, check_schedule:
+            yield from guarded(f"seed {seed} {each.__name__.removeprefix('check_')}", each, record, submission, seed)

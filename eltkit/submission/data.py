@@ -1,0 +1,109 @@
+"""The data behind a record, and running a script on it so that no path of this machine reaches a log."""
+
+import dataclasses
+import importlib.metadata
+import json
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from eltkit.runs import clean_environment, launch_command
+from eltkit.submission import TOKENIZER, Submission
+from train_elt import DATASETS, KNOBS, Config, Corpus, find_tokenizer, load_corpus, require, sha256
+
+DEMO, FINEWEB, FINEWEB_SAMPLE, OWN = "demo", "fineweb", "fineweb-sample", "own"
+# The challenge's tokenizers are other people's files, and `make data` fetches them, so a record never holds one.
+CHALLENGE_TOKENIZERS = "4f5e8adb", "0518df93"
+# The tokens of the first 450 documents of FineWeb's sp1024 validation split, on which the CPU track is scored.
+FINEWEB_SAMPLE_SHA256 = "d104676373100ae685d683a19928b35885d45c1a2eb2ad7f86c228c7019fc20b"
+
+
+def fineweb_folder(vocab_size: int) -> Path:
+    return DATASETS / f"fineweb10B_sp{vocab_size}"
+
+
+@dataclass(frozen=True)
+class Data:
+    corpus: Corpus
+    folder: Path | None  # None for the built-in corpus
+    tokenizer: Path | None  # None for one that the run trains itself
+
+    @staticmethod
+    def open(cfg: Config) -> "Data":
+        corpus = load_corpus(cfg)
+        if cfg.demo_bytes and not cfg.data_path:
+            return Data(corpus, None, Path(cfg.tokenizer_path) if cfg.tokenizer_path else None)
+        folder = Path(cfg.data_path) if cfg.data_path else fineweb_folder(cfg.vocab_size)
+        return Data(corpus, folder, find_tokenizer(cfg, folder))
+
+    @staticmethod
+    def of_record(
+        record: Path, submission: Submission, folder: Path | None, tokenizer: Path | None, **more: Any
+    ) -> "Data":
+        if tokenizer is None and (record / TOKENIZER).exists():
+            tokenizer = record / TOKENIZER
+        cfg = Config(**known_knobs(submission["config"]))
+        return Data.open(
+            dataclasses.replace(cfg, data_path=str(folder or ""), tokenizer_path=str(tokenizer or ""), **more)
+        )
+
+    def scored_sha256(self, targets: int) -> str:
+        """A hash of the first targets alone, which a longer split with the same start shares."""
+        return sha256(self.corpus.val.read(0, min(targets + 1, len(self.corpus.val))))
+
+    def describe(self) -> dict[str, Any]:
+        tokens = self.corpus.val.read(0, len(self.corpus.val))
+        documents = int(np.count_nonzero(tokens == self.corpus.tokenizer.bos_id))
+        facts = {"scored_sha256": sha256(tokens), "val_documents": documents}
+        if self.folder is None:
+            return dict(kind=DEMO, sympy=importlib.metadata.version("sympy"), **facts)
+        if self.folder.resolve().name == fineweb_folder(self.corpus.tokenizer.size).name:
+            return dict(kind=FINEWEB, train_shards=len(self.corpus.train.shards), **facts)
+        return dict(kind=FINEWEB_SAMPLE if facts["scored_sha256"] == FINEWEB_SAMPLE_SHA256 else OWN, **facts)
+
+    def link_into(self, work: Path) -> dict[str, str]:
+        """Link the data into a working folder, and return the knobs that name it from there."""
+        knobs = {}
+        for knob, name, target in ("DATA_PATH", "data", self.folder), ("TOKENIZER_PATH", TOKENIZER, self.tokenizer):
+            if target:
+                link, target = work / f"linked-{name}", target.resolve()
+                if link.is_symlink():
+                    link.unlink()
+                link.symlink_to(target)
+                knobs[knob] = link.name
+        return knobs
+
+
+def known_knobs(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in config.items() if name in KNOBS}
+
+
+def other_sympy(submission: Submission) -> str:
+    """Why the built-in corpus may not be the record's, if there is a reason."""
+    theirs, ours = submission["data"].get("sympy"), importlib.metadata.version("sympy")
+    return f"the built-in corpus was SymPy {theirs}, and {ours} is installed" if theirs not in (None, ours) else ""
+
+
+def run_seed(
+    script: Path,
+    work: Path,
+    data: Data,
+    knobs: Mapping[str, Any],
+    ranks: int = 1,
+    threads: int = 0,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Run a script into work/seed{SEED}, or go on with the run that is there, and return its result.json."""
+    name = f"seed{knobs['SEED']}"
+    env = clean_environment({**knobs, **data.link_into(work), "RUN_ID": name, "OUT_DIR": name, "RESUME": 1})
+    if threads:
+        env |= {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+    command, output = launch_command(script.resolve(), ranks), subprocess.DEVNULL if quiet else None
+    if not (result := work / name / "result.json").exists():
+        status = subprocess.run(command, cwd=work, env=env, stdout=output).returncode
+        require(status == 0, f"the run in {work / name} ended with status {status}")
+    return json.loads(result.read_bytes())

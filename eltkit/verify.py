@@ -1,0 +1,91 @@
+"""Audit a record: sizes, times, its JSON against its logs, and coverage. Given the data, score its artifact again.
+
+Other projects' records are read as far as their formats go. No file of a record is run, unless --run-script says so.
+"""
+
+import argparse
+import itertools
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from pathlib import Path
+
+from eltkit.runs import SCRIPT
+from eltkit.submission import FORMAT_KEY, MODEL, PACKED, SOURCE, TOKENIZER, Submission, audit, foreign, read_submission
+from eltkit.submission.data import DEMO, Data, known_knobs, other_sympy, run_seed
+from eltkit.submission.findings import FAIL, OK, SKIP, Finding, guarded, judge
+from eltkit.submission.pages import artifact_run
+from train_elt import require, sha256
+
+# Room for another processor's rounding, which the mixer's online learning carries along, and for a GPU's bfloat16.
+TOLERANCE_BPB = 5e-4
+HEADLINE_ONLY = {"ANYTIME_MAX_TOKENS": 1, "SKIP_QUANTIZED_EVAL": 1, "PPM_SPREAD": 0, "SAVE_NLL": 0}
+
+
+def check_score(record: Path, submission: Submission, args: argparse.Namespace) -> Iterator[Finding]:
+    claimed, artifact = artifact_run(submission), (record / MODEL).resolve()
+    if not args.data:
+        built_in = submission["data"]["kind"] == DEMO and (args.tokenizer or (record / TOKENIZER).exists())
+        if reason := other_sympy(submission) if built_in else "give --data to score the artifact again":
+            yield Finding(SKIP, "score", reason)
+            return
+    data = Data.of_record(record, submission, args.data, args.tokenizer, artifact=str(artifact))
+    same_tokenizer = data.corpus.tokenizer.sha256 == claimed["hashes"]["tokenizer"]
+    require(same_tokenizer, f"{data.tokenizer} is not the record's tokenizer: name that with --tokenizer")
+    same_text = data.scored_sha256(claimed["val_tokens"]) == submission["data"]["scored_sha256"]
+    require(same_text, f"the validation split here does not start with the record's {claimed['val_tokens']:,} targets")
+    yield Finding(OK, "data", f"the tokenizer and the first {claimed['val_tokens']:,} targets have the recorded hashes")
+
+    knobs = {name.upper(): value for name, value in known_knobs(submission["config"]).items()} | HEADLINE_ONLY
+    knobs |= {"SEED": int(submission["artifact_seed"]), "ARTIFACT": artifact, "VAL_MAX_TOKENS": claimed["val_tokens"]}
+    with tempfile.TemporaryDirectory(prefix="elt-verify-") as work:
+        result = run_seed(record / PACKED if args.run_script else SCRIPT, Path(work), data, knobs, quiet=True)
+    tolerances = {"val_tokens": 0, "val_bytes": 0, "val_bpb": TOLERANCE_BPB, "nn_bpb": TOLERANCE_BPB}
+    problems = [
+        f"{key} is {claimed[key]}, and {result[key]} here"
+        for key, tolerance in tolerances.items()
+        if not abs(result[key] - claimed[key]) <= tolerance
+    ]
+    if problems and not args.run_script and sha256(SCRIPT.read_bytes()) != submission["sha256"][SOURCE]:
+        problems.append("this train_elt.py is not the record's: if you trust the record, try --run-script")
+    change = result["val_bpb"] - claimed["val_bpb"]
+    yield judge("score", problems, f"val_bpb is {result['val_bpb']:.8f} here, {change:+.8f} from the record's")
+
+
+def findings(args: argparse.Namespace) -> Iterable[Finding]:
+    record, submission = args.record, read_submission(args.record)
+    if FORMAT_KEY not in submission:
+        return foreign.audit(record, read_submission(record, Decimal))
+    skipped = [Finding(SKIP, "score", "--no-score was given")]
+    scored = skipped if args.no_score else guarded("score", check_score, record, submission, args)
+    return itertools.chain(audit.audit(record, submission), scored)
+
+
+def report(found: Iterable[Finding]) -> int:
+    """Print each finding as it comes, and return the exit status."""
+    counts: Counter[str] = Counter()
+    for finding in found:
+        print(finding, flush=True)
+        counts[finding.status] += 1
+    print(f"{counts[OK]} passed, {counts[FAIL]} failed, {counts[SKIP]} skipped")
+    return int(counts[FAIL] > 0)
+
+
+def add_data_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("record", type=Path, help="a record's folder")
+    parser.add_argument("--data", type=Path, metavar="DIR", help="the folder of shards, unless the text is built in")
+    parser.add_argument("--tokenizer", type=Path, metavar="FILE", help="by default the record's, or that of --data")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_data_arguments(parser)
+    scoring = parser.add_mutually_exclusive_group()
+    scoring.add_argument("--no-score", action="store_true", help="only read the record")
+    scoring.add_argument(
+        "--run-script", action="store_true", help="score with the record's train_gpt.py, which you trust"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    return report(findings(args))

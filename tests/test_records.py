@@ -1,0 +1,23 @@
+"""The committed records verify as far as their data allows, and the leaderboard lists them."""
+
+from pathlib import Path
+
+import pytest
+
+from eltkit.cli import dispatch
+from eltkit.submission import pages
+
+RECORDS = Path(__file__).parents[1] / "records"
+FOLDERS = sorted(path for path in RECORDS.glob("[!.]*") if path.is_dir())
+
+pytestmark = pytest.mark.skipif(not FOLDERS, reason="this checkout has no records")
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=[folder.name for folder in FOLDERS])
+def test_the_record_verifies(folder):
+    # Its own script scores it, so that a better mixer in train_elt.py does not fail the records before it.
+    assert dispatch(["verify", str(folder), "--run-script"]) == 0
+
+
+def test_the_leaderboard_is_up_to_date():
+    assert (RECORDS / "README.md").read_text("utf-8") == pages.leaderboard(RECORDS), "run `elt record --leaderboard`"
