@@ -11,6 +11,7 @@ COMMANDS = {
     "prepare": "turn your text into a tokenizer and shards",
     "compress": "arithmetic-code a text file with a run's scorer",
     "decompress": "restore that file",
+    "pack": "shrink the script to the train_gpt.py that a record counts",
     "record": "run a preset over several seeds and write the challenge's folder",
     "verify": "audit a record",
     "reproduce": "run a record again and compare",
@@ -29,6 +30,7 @@ BENCHMARKS = {
     "ablate": "ablations at equal wall clock, with paired seeds",
     "sample": "decoding speed, with and without the cache",
     "arithmetic": "fine-tuning and GRPO on generated arithmetic",
+    "survive": "kills, signals and dead ranks against an undisturbed run",
     "gpu": "every phase at the challenge's shape, with a JSON report",
 }
 
