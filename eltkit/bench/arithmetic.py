@@ -1,0 +1,136 @@
+"""Pretrain a small looped model, fine-tune it on worked arithmetic, go on with GRPO, and test it on held-out problems.
+
+A problem is three additions or subtractions of two-digit numbers, such as 47+18-25+39=, and its response gives each
+running total: 65,40,79. Only the last is marked. The same command resumes a run that was stopped.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import random
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import train_elt
+from eltkit.cli import dispatch
+from eltkit.finetune import add_number
+from eltkit.finetune.accuracy import accuracy_table, marks_by_loops, show_table
+from eltkit.finetune.records import read_problems
+from eltkit.finetune.reward import Reward
+from eltkit.runs import open_run
+from eltkit.shards import MOST_SHARD_TOKENS, write_shards
+from train_elt import World, require, train_tokenizer, write_file, write_json
+
+LOW, HIGH, OPERATIONS = 10, 99, 3
+REWARD = Reward(max_tokens=12, format=r"\d+,\d+,(\d+)")
+PRETRAINING_LINES = 4000
+# fmt: off
+BASE = dict(
+    PRESET="tiny", PRECISION="auto", NUM_LAYERS=3, MODEL_DIM=64, NUM_HEADS=4, NUM_KV_HEADS=4, MLP_MULT=3, ROPE_DIMS=0,
+    LOOP_START=1, LOOP_END=1, L_MAX=3, KEY_SHIFT_LAYERS="", TOKEN_SHIFT=1, TRAIN_SEQ_LEN=32, TRAIN_BATCH_TOKENS=512,
+    MATRIX_LR=0.015, TIED_EMBED_LR=0.012, SCALAR_LR=0.02, MAX_MODEL_BYTES=120_000, PPM_ENABLED=0, TRAIN_LOG_EVERY=50,
+)
+# fmt: on
+
+
+class Worked(NamedTuple):
+    prompt: str
+    response: str
+    answer: int
+
+
+def worked(rng: random.Random, operations: int) -> Worked:
+    """Every operand and every total has two digits."""
+    total = rng.randint(LOW, HIGH)
+    prompt, totals = str(total), []
+    for _ in range(operations):
+        after = rng.choice([value for value in range(LOW, HIGH + 1) if abs(value - total) >= LOW])
+        prompt, total = f"{prompt}{after - total:+}", after
+        totals.append(str(total))
+    return Worked(f"{prompt}=", ",".join(totals), total)
+
+
+def distinct_problems(rng: random.Random) -> Iterator[Worked]:
+    seen = set()
+    while True:
+        if (problem := worked(rng, OPERATIONS)) not in seen:
+            seen.add(problem)
+            yield problem
+
+
+def write_lines(path: Path, problems: Sequence[Worked], *fields: str) -> None:
+    lines = (json.dumps({field: getattr(problem, field) for field in fields}) + "\n" for problem in problems)
+    write_file(path, "".join(lines).encode())
+
+
+def write_data(folder: Path, args: argparse.Namespace) -> None:
+    """Three sets of problems with none in common, and text of single sums for pretraining."""
+    rng = random.Random(args.seed)
+    problems = distinct_problems(rng)
+    for name, count, field in (
+        ("test", args.test_problems, "answer"),
+        ("sft", args.sft_examples, "response"),
+        ("grpo", args.grpo_steps * args.grpo_batch, "answer"),
+    ):
+        write_lines(folder / f"{name}.jsonl", [next(problems) for _ in range(count)], "prompt", field)
+    sums = ["".join(worked(rng, 1)[:2]) for _ in range(PRETRAINING_LINES)]
+    tokenizer = train_tokenizer(sums, 300)
+    write_file(folder / "tokenizer.model", tokenizer.proto)
+    for split, lines in ("train", sums[100:]), ("val", sums[:100]):
+        write_shards(folder / f"sums_{split}", lines, tokenizer, MOST_SHARD_TOKENS, lambda _: None)
+
+
+def claim(folder: Path, args: argparse.Namespace) -> None:
+    """Generate the data in an empty folder, or find that of the same command there."""
+    settings, path = {name: value for name, value in vars(args).items() if name != "out"}, folder / "settings.json"
+    folder.mkdir(parents=True, exist_ok=True)
+    if not any(folder.iterdir()):
+        (folder / "data").mkdir()
+        write_data(folder / "data", args)
+        write_json(path, settings)
+    same = path.exists() and json.loads(path.read_bytes()) == settings
+    require(same, f"--out {folder} holds something other than this benchmark with these settings: name a new folder")
+
+
+def pretrain(args: argparse.Namespace) -> None:
+    given = dict(DATA_PATH=args.out / "data", OUT_DIR=args.out / "base", ITERATIONS=args.pretraining_steps)
+    knobs = BASE | given | dict(SEED=args.seed, RESUME=1)
+    train_elt.run({name: str(value) for name, value in knobs.items()}, World.join({}))
+
+
+def finetune(args: argparse.Namespace, method: str, start: str, **options: object) -> None:
+    options |= dict(out=args.out / method, seed=args.seed)
+    words = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    paths = [str((args.out / name).absolute()) for name in (start, f"data/{method}.jsonl")]
+    require(not dispatch(["finetune", method, *paths, "--resume", *words]), f"`elt finetune {method}` failed")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, default=Path("runs/arithmetic"), metavar="DIR", help="(%(default)s)")
+    add_number(parser, "--seed", 0, 0, "of the problems and of every stage")
+    add_number(parser, "--pretraining-steps", 200, 1, "on single sums")
+    add_number(parser, "--sft-examples", 2000, 1, "worked problems")
+    add_number(parser, "--sft-steps", 800, 1, "of 32 worked problems")
+    add_number(parser, "--grpo-steps", 200, 1, "each on new problems, of which only the answer is known")
+    add_number(parser, "--grpo-batch", 16, 1, "problems in such a step")
+    add_number(parser, "--test-problems", 2000, 1, "held out from every stage")
+
+
+def run(args: argparse.Namespace) -> None:
+    out, started, cpu_started = args.out, time.perf_counter(), time.process_time()
+    claim(out, args)
+    pretrain(args)
+    finetune(args, "sft", "base", steps=args.sft_steps, lr_scale=1)
+    judging = dict(format=REWARD.format, max_tokens=REWARD.max_tokens)
+    finetune(args, "grpo", "sft", steps=args.grpo_steps, batch=args.grpo_batch, **judging)
+    problems = list(read_problems(out / "data" / "test.jsonl", "prompt", "answer"))
+    table = accuracy_table([(name, marks_by_loops(open_run(out / name), problems, REWARD)) for name in ("sft", "grpo")])
+    write_json(out / "accuracy.json", table)
+    print(f"\n{len(problems):,} held-out problems, greedy, from each model.elt\n{show_table(table)}")
+    print(f"this command took {time.perf_counter() - started:.0f}s, with {time.process_time() - cpu_started:.0f}s of "
+          f"CPU time on {torch.get_num_threads()} threads; all in {out}")  # fmt: skip

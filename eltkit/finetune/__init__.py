@@ -1,0 +1,138 @@
+"""Fine-tune a run's model into a new folder that every other command accepts, and measure its accuracy."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from eltkit.finetune.grpo import Reinforced, Rollouts
+from eltkit.finetune.records import read_pairs, read_problems
+from eltkit.finetune.reward import Problem, Reward, load_verifier
+from eltkit.finetune.sft import SFT_SETTABLE, Supervised
+from eltkit.finetune.tuner import SETTABLE, tuning_config
+from eltkit.runs import Run, open_run, parse_settings
+from train_elt import Config, require
+
+
+def at_least(low: float) -> Callable[[str], Any]:
+    """An argument's type: a finite number of the type of `low`."""
+
+    def number(text: str) -> float:
+        if not low <= (value := type(low)(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"give at least {low}")
+        return value
+
+    return number
+
+
+def add_number(parser: Any, flag: str, default: float, low: float, text: str) -> None:
+    metavar = "N" if isinstance(low, int) else "X"
+    parser.add_argument(flag, type=at_least(low), default=default, metavar=metavar, help=f"{text} (%(default)s)")
+
+
+def add_tuning(parser: argparse.ArgumentParser, data: str, lr_scale: float) -> None:
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="the folder of the model to start from")
+    add("data", type=Path, metavar="FILE", help=f"JSON Lines of {data}")
+    add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    add("--resume", action="store_true", help="go on from the last checkpoint in DIR")
+    add_number(parser, "--lr-scale", lr_scale, 0.0, "the learning rates over those of pretraining")
+    add_number(parser, "--seed", 0, 0, "of the data's order, the student's depths and the rollouts")
+    add("--set", action="append", default=[], metavar="KNOB=VALUE", help="a knob, such as MAX_MODEL_BYTES=500000")
+
+
+def add_judging(parser: argparse.ArgumentParser) -> None:
+    judge = parser.add_mutually_exclusive_group().add_argument
+    judge("--answer-field", default="answer", metavar="NAME", help="the field with the right answer (%(default)s)")
+    judge("--verifier", metavar="FILE.py:FUNCTION", help="function(response, record) gives a bool, or 0 to 1")
+    parser.add_argument("--format", default=Reward.format, metavar="REGEX",
+                        help="what a whole response must match; its first group is the answer (anything)")  # fmt: skip
+    add_number(parser, "--max-tokens", Reward.max_tokens, 1, "in a response, with the token that ends it")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(required=True, dest="action", metavar="{sft,grpo,eval}")
+
+    def action(name: str, work: Callable[[argparse.Namespace], None], text: str) -> argparse.ArgumentParser:
+        added = actions.add_parser(name, help=text, description=text)
+        added.add_argument(
+            "--prompt-field", default="prompt", metavar="NAME", help="the field with the prompt (prompt)"
+        )
+        added.set_defaults(work=work)
+        return added
+
+    sft = action("sft", run_sft, "learn responses to prompts, at every depth")
+    add_tuning(sft, '{"prompt": ..., "response": ...}', 0.3)
+    sft.add_argument("--response-field", default="response", metavar="NAME", help="the field to learn (%(default)s)")
+    sft.add_argument("--val", type=Path, metavar="FILE", help="held-out pairs, whose loss is reported")
+    add_number(sft, "--batch", 32, 1, "examples in a step")
+    length = sft.add_mutually_exclusive_group()
+    add_number(length, "--epochs", 3.0, 1e-9, "passes over the examples")
+    length.add_argument("--steps", type=at_least(1), metavar="N", help="or this many steps")
+
+    grpo = action("grpo", run_grpo, "learn from the rewards of the model's own responses")
+    add_tuning(grpo, '{"prompt": ..., "answer": ...}', 0.03)
+    add_judging(grpo)
+    add_number(grpo, "--steps", 200, 1, "sets of rollouts")
+    add_number(grpo, "--batch", Rollouts.batch, 1, "prompts in a step")
+    add_number(grpo, "--group", Rollouts.group, 2, "responses to each prompt")
+    add_number(grpo, "--loops", Rollouts.loops, 0, "passes through the looped layers; 0 is L_MAX")
+    add_number(grpo, "--temperature", Rollouts.temperature, 0.01, "of the rollouts")
+    add_number(grpo, "--updates", Rollouts.updates, 1, "on each set of rollouts")
+    add_number(grpo, "--clip", Rollouts.clip, 0.0, "how far a probability ratio is rewarded for leaving 1")
+    add_number(grpo, "--kl-weight", Rollouts.kl_weight, 0.0, "of the divergence from RUN's model")
+    add_number(grpo, "--length-penalty", Reward.length_penalty, 0.0, "for a response that reaches --max-tokens")
+    add_number(grpo, "--repetition-penalty", Reward.repetition_penalty, 0.0, "times the share of repeated 5-grams")
+
+    evaluate = action("eval", run_eval, "greedy accuracy at each depth; later runs are tested against the first")
+    evaluate.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="the folders of finished runs")
+    evaluate.add_argument("data", type=Path, metavar="FILE", help="JSON Lines of held-out problems")
+    add_judging(evaluate)
+    evaluate.add_argument("--json", action="store_true", help="print the table as JSON Lines")
+
+
+def config_of(args: argparse.Namespace, base: Run, settable: set[str], steps: int) -> Config:
+    require(int(os.environ.get("WORLD_SIZE", 1)) == 1, "fine-tuning uses one process: start it without torchrun")
+    return tuning_config(
+        base, args.lr_scale, parse_settings(args.set), settable, out_dir=str(args.out), run_id=args.out.resolve().name,
+        resume=args.resume, seed=args.seed, iterations=steps, train_batch_tokens=args.batch * base.cfg.train_seq_len,
+    )  # fmt: skip
+
+
+def task_of(args: argparse.Namespace) -> tuple[list[Problem], Reward]:
+    problems = list(read_problems(args.data, args.prompt_field, None if args.verifier else args.answer_field))
+    return problems, Reward(args.max_tokens, args.format, load_verifier(args.verifier) if args.verifier else None)
+
+
+def run_sft(args: argparse.Namespace) -> None:
+    base, fields = open_run(args.run), (args.prompt_field, args.response_field)
+    pairs, held_out = read_pairs(args.data, *fields), read_pairs(args.val, *fields) if args.val else []
+    cfg = config_of(args, base, SFT_SETTABLE, args.steps or math.ceil(args.epochs * len(pairs) / args.batch))
+    require(held_out or not cfg.val_loss_every, "VAL_LOSS_EVERY needs held-out pairs: give --val")
+    Supervised(base, cfg, pairs, args.batch, held_out).tune()
+
+
+def run_grpo(args: argparse.Namespace) -> None:
+    base, (problems, reward) = open_run(args.run), task_of(args)
+    require(args.loops <= 1 or base.cfg.l_max > 1, f"--loops {args.loops}: this model is flat, so it has one pass")
+    reward = dataclasses.replace(reward, length_penalty=args.length_penalty, repetition_penalty=args.repetition_penalty)
+    plan = Rollouts(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Rollouts)})
+    Reinforced(base, config_of(args, base, SETTABLE, args.steps), problems, reward, plan).tune()
+
+
+def run_eval(args: argparse.Namespace) -> None:
+    from eltkit.finetune.accuracy import accuracy_table, marks_by_loops, show_table  # training needs no SciPy
+
+    runs, task = [open_run(path) for path in args.runs], task_of(args)
+    table = accuracy_table([(str(opened.folder), marks_by_loops(opened, *task)) for opened in runs])
+    print("\n".join(map(json.dumps, table)) if args.json else show_table(table))
+
+
+def run(args: argparse.Namespace) -> None:
+    args.work(args)

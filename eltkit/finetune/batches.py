@@ -1,0 +1,61 @@
+"""Examples as tokens, their order, and rows of them for the model.
+
+An example is one document as pretraining saw it: BOS, the prompt, the response, and the BOS that ends it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from train_elt import Tokenizer, to_device
+
+
+class Example(NamedTuple):
+    prompt: list[int]  # opens with BOS
+    response: list[int]  # closes with BOS, unless it is a rollout that was cut off
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.response)
+
+
+class Batch(NamedTuple):
+    numbers: list[int]  # each row's place among the examples that were given
+    rows: Tensor  # [B, T + 1]
+    mask: Tensor  # [B, T]: 1 where the target is a token of the response
+
+
+def response_text(tokenizer: Tokenizer, response: Sequence[int]) -> str:
+    return tokenizer.decode(response).decode(errors="replace")
+
+
+@functools.lru_cache(2)
+def epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def draw(seed: int, step: int, size: int, count: int) -> list[int]:
+    """The `size` items of a step, out of `count`. Each epoch takes every item once, in an order of its own."""
+    return [int(epoch_order(seed, n // count, count)[n % count]) for n in range(step * size, (step + 1) * size)]
+
+
+def batches(examples: Sequence[Example], most_tokens: int, device: torch.device) -> Iterator[Batch]:
+    """Examples of like length together, in batches of at most `most_tokens` or of one row."""
+    order, at = sorted(range(len(examples)), key=lambda number: -examples[number].length), 0
+    while at < len(order):
+        width = examples[order[at]].length
+        numbers = order[at : at + max(most_tokens // width, 1)]
+        rows, mask = np.empty((len(numbers), width), np.int64), np.zeros((len(numbers), width), np.float32)
+        for row, number in enumerate(numbers):
+            prompt, response = example = examples[number]
+            # No loss sees the padding, but calibration does, so a short row repeats itself and stays real text.
+            rows[row] = np.resize(prompt + response, width)
+            mask[row, len(prompt) : example.length] = 1
+        yield Batch(numbers, to_device(rows, device), to_device(mask, device)[:, 1:])
+        at += len(numbers)

@@ -1,0 +1,123 @@
+"""Group relative policy optimization (Shao et al., DeepSeekMath, arXiv:2402.03300, section 4.1)."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eltkit.finetune.batches import Batch, Example, draw
+from eltkit.finetune.reward import Problem, Reward
+from eltkit.finetune.tuner import Step, Tuner
+from eltkit.runs import Run
+from eltkit.sample import Sampling, generate, prompt_tokens
+from train_elt import Config, Model, sha256, token_nats
+
+STD_FLOOR = 1e-4
+SILENT_STEPS = 20  # steps without a difference in correctness inside any group, before a warning
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """How a step samples and learns."""
+
+    batch: int = 16  # prompts
+    group: int = 8  # responses to each
+    loops: int = 0  # passes through the looped layers; 0: L_MAX
+    temperature: float = 1.0
+    updates: int = 2  # on each set of rollouts; the first is on-policy, so only later ones can be clipped
+    clip: float = 0.2
+    kl_weight: float = 0.05
+
+
+def advantages(rewards: Tensor) -> Tensor:
+    """Rewards [prompts, group], standardized within each group."""
+    return (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, correction=0, keepdim=True) + STD_FLOOR)
+
+
+def grpo_terms(new: Tensor, old: Tensor, reference: Tensor, advantage: Tensor, plan: Rollouts) -> dict[str, Tensor]:
+    """Terms [B, T] from log-probabilities [B, T] under three policies, and each row's advantage [B, 1]."""
+    ratio, gap = (new - old).exp(), reference - new
+    plain, bounded = ratio * advantage, ratio.clamp(1 - plan.clip, 1 + plan.clip) * advantage
+    policy, kl = -torch.minimum(plain, bounded), gap.expm1() - gap
+    return {"loss": policy + plan.kl_weight * kl, "policy": policy, "kl": kl, "clipped": (bounded < plain).float()}
+
+
+class Reinforced(Tuner):
+    def __init__(self, base: Run, cfg: Config, problems: Sequence[Problem], reward: Reward, plan: Rollouts) -> None:
+        data = sha256(json.dumps([problem[1:] for problem in problems]).encode())
+        super().__init__(base, cfg, method="grpo", data=data, **dataclasses.asdict(plan), **reward.settings())
+        self.problems, self.reward, self.rollouts, self.silent_steps = problems, reward, plan, 0
+        self.prompts = [prompt_tokens(base.tokenizer, problem.prompt) for problem in problems]
+        self.reference = copy.deepcopy(self.model).requires_grad_(False)  # taken before any checkpoint is restored
+
+    def notes(self) -> Iterator[str]:
+        window = self.cfg.window
+        yield f"problems:{len(self.problems)} loops:{self.rollouts.loops or self.cfg.l_max}"
+        if long := sum(len(prompt) > window for prompt in self.prompts):
+            yield f"warning: {long} prompts exceed the {window}-token window, so a response cannot see their starts"
+
+    def sample(self, seed: int, step: int, group: int) -> tuple[list[int], list[Example]]:
+        """A step's rollouts, group after group, and the problem of each."""
+        numbers = [n for n in draw(seed, step, self.rollouts.batch, len(self.problems)) for _ in range(group)]
+        prompts = [self.prompts[number] for number in numbers]
+        generator = torch.Generator().manual_seed(int(np.random.default_rng([seed, step, 2]).integers(2**63)))
+        responses = generate(
+            self.model, prompts, self.reward.max_tokens, loops=self.rollouts.loops,
+            sampling=Sampling(self.rollouts.temperature), generator=generator, stop=self.cfg.bos_id,
+        )  # fmt: skip
+        return numbers, list(map(Example, prompts, responses))
+
+    def calibration_examples(self, number: int) -> list[Example]:
+        return self.sample(self.cfg.seed + 1, number, 1)[1]
+
+    def log_probs(self, model: Model, batch: Batch) -> Tensor:
+        """Of each response token, under the distribution that is sampled. 0 elsewhere, so no ratio overflows there."""
+        logits = model.logits(model(batch.rows[:, :-1], self.rollouts.loops)) / self.rollouts.temperature
+        return -token_nats(logits, batch.rows[:, 1:]) * batch.mask
+
+    def improve(self, examples: list[Example], advantage: Tensor, step: int, progress: float) -> dict[str, Tensor]:
+        """Update on some rollouts, and return the last update's terms: means over a response, then over responses."""
+        plan, batches = self.rollouts, list(self.batches(examples))
+        references, olds = [self.log_probs(self.reference, batch) for batch in batches], []
+        for update in range(plan.updates):
+            totals: dict[str, Tensor] = {}
+            for number, batch in enumerate(batches):
+                new = self.log_probs(self.model, batch)
+                if not update:
+                    olds.append(new.detach())
+                terms = grpo_terms(new, olds[number], references[number], advantage[batch.numbers, None], plan)
+                weights = batch.mask / batch.mask.sum(1, keepdim=True) / len(examples)
+                sums = {name: (term * weights).sum() for name, term in terms.items()}
+                sums["loss"].backward()
+                totals = {name: totals.get(name, 0) + total.detach() for name, total in sums.items()}
+            totals["grad_norm"] = self.optimizer.step(step * plan.updates + update, progress)
+        return totals
+
+    def learn(self, step: int, progress: float) -> Step:
+        numbers, examples = self.sample(self.cfg.seed, step, self.rollouts.group)
+        marks = [
+            self.reward.mark(self.base.tokenizer, self.problems[number], example.response)
+            for number, example in zip(numbers, examples, strict=True)
+        ]
+        rewards, correct, formatted = torch.tensor(marks, dtype=torch.float64).T.unflatten(1, (-1, self.rollouts.group))
+        self.silent_steps = 0 if (correct != correct[:, :1]).any() else self.silent_steps + 1
+        if self.silent_steps == SILENT_STEPS:
+            self.log(f"warning: for {SILENT_STEPS} steps no response was more correct than another in its group, so "
+                     f"only the penalties teach ({correct.mean():.0%} correct, {formatted.mean():.0%} formatted): "
+                     "check --format, --max-tokens and the verifier, or fine-tune with `sft` first")  # fmt: skip
+        terms = self.improve(examples, advantages(rewards).flatten().float().to(self.world.device), step, progress)
+        figures = dict(
+            reward=rewards.mean().item(), correct=correct.mean().item(), formatted=formatted.mean().item(),
+            response_tokens=sum(len(e.response) for e in examples) / len(examples), clipped=terms.pop("clipped").item(),
+        )  # fmt: skip
+        loops = self.rollouts.loops or self.cfg.l_max
+        values = dict(grad_norm=terms.pop("grad_norm").item(), loops=loops, rollouts=figures)
+        text = "reward:{reward:.3f} correct:{correct:.3f} formatted:{formatted:.3f} kl:{kl:.4f}"
+        return Step(terms, sum(example.length for example in examples), values, text.format(**figures, **terms))

@@ -1,0 +1,118 @@
+"""The reward of a response: correct times format, less penalties for excess length and for repetition."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import re
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from eltkit.finetune.batches import response_text
+from train_elt import Tokenizer, UserError, require
+
+Verifier = Callable[[str, dict[str, Any]], Any]  # (response, record) -> a bool, or a number from 0 to 1
+REPEATED_GRAM = 5
+FREE_SHARE = 0.75  # of the token limit, which a response may use without penalty
+
+
+class Problem(NamedTuple):
+    place: str  # its file and line
+    prompt: str
+    answer: str  # empty where a verifier judges
+    record: dict[str, Any]
+
+
+class Mark(NamedTuple):
+    reward: float
+    correct: float  # 0 unless it is also well formatted
+    formatted: bool
+
+
+def same_answer(given: str, wanted: str) -> bool:
+    """Equal as text, or as numbers, so that 42 answers 42.0."""
+    try:
+        return given.strip() == wanted.strip() or Decimal(given) == Decimal(wanted)
+    except InvalidOperation:
+        return False
+
+
+def repetition(tokens: Sequence[int]) -> float:
+    """The share of 5-grams that repeat an earlier one."""
+    grams = [tuple(tokens[at : at + REPEATED_GRAM]) for at in range(len(tokens) - REPEATED_GRAM + 1)]
+    return 1 - len(set(grams)) / len(grams) if grams else 0.0
+
+
+def excess_length(tokens: int, max_tokens: int) -> float:
+    """0 up to the free share of the limit, and rising to 1 at the limit."""
+    return max(tokens / max_tokens - FREE_SHARE, 0) / (1 - FREE_SHARE)
+
+
+@dataclass(frozen=True)
+class Reward:
+    max_tokens: int = 64  # of a response, with the token that ends it
+    format: str = ".*"  # a regular expression for the whole response; its first group, if it has one, is the answer
+    verifier: Verifier | None = None
+    length_penalty: float = 0.1
+    repetition_penalty: float = 0.1
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.format)
+        except re.error as error:
+            raise UserError(f"--format {self.format!r} is no regular expression: {error}") from None
+
+    def mark(self, tokenizer: Tokenizer, problem: Problem, response: Sequence[int]) -> Mark:
+        """A response that was cut off at the limit is never well formatted."""
+        text, ended = response_text(tokenizer, response).strip(), response[-1] == tokenizer.bos_id
+        match = re.fullmatch(self.format, text, re.DOTALL) if ended else None
+        if not match:
+            correct = 0.0
+        elif self.verifier:
+            correct = verdict(self.verifier, text, problem)
+        else:
+            correct = float(same_answer(match[min(match.re.groups, 1)] or "", problem.answer))
+        too_long = self.length_penalty * excess_length(len(response), self.max_tokens)
+        return Mark(correct - too_long - self.repetition_penalty * repetition(response), correct, bool(match))
+
+    def settings(self) -> dict[str, Any]:
+        """As JSON. A verifier is known by its name alone, so that one that failed can be mended and the run resumed."""
+        return vars(self) | {"verifier": self.verifier and getattr(self.verifier, "__name__", "unnamed")}
+
+
+def failure(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
+
+
+def verdict(verifier: Verifier, response: str, problem: Problem) -> float:
+    """The user's function on one response. A failure ends the run, since scoring it 0 would train on a bug."""
+    where = f"the response {response!r} to {problem.place}"
+    try:
+        value = verifier(response, copy.deepcopy(problem.record))
+    except Exception as error:
+        raise UserError(f"the verifier failed on {where}: {failure(error)}") from None
+    is_number = hasattr(value, "__float__") and not getattr(value, "ndim", 0)
+    require(is_number and 0 <= value <= 1, f"the verifier gave {value!r} for {where}: return a bool, or 0 to 1")
+    return float(value)
+
+
+def load_verifier(spec: str) -> Verifier:
+    """The function that FILE.py:NAME or MODULE:NAME names."""
+    source, _, name = spec.rpartition(":")
+    require(source and name, f"--verifier {spec}: give FILE.py:FUNCTION or MODULE:FUNCTION")
+    is_file = source.endswith(".py")
+    require(not is_file or Path(source).is_file(), f"--verifier {spec}: {source} does not exist")
+    sys.path.append(str((Path(source).parent if is_file else Path()).resolve()))  # for the modules beside it
+    try:
+        names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
+    except Exception as error:
+        raise UserError(f"--verifier {spec} cannot be loaded: {failure(error)}") from None
+    require(callable(names.get(name)), f"--verifier {spec}: {source} defines no function {name}")
+    return names[name]

@@ -1,0 +1,73 @@
+"""Supervised fine-tuning on prompts and responses: the script's own loss, ILSD included, on the responses alone."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from eltkit.finetune.batches import Example, draw, response_text
+from eltkit.finetune.records import Pair
+from eltkit.finetune.tuner import SETTABLE, Step, Tuner
+from eltkit.runs import Run
+from eltkit.sample import prompt_tokens
+from train_elt import KNOBS, Config, Tokenizer, sha256, token_nats
+
+SFT_SETTABLE = SETTABLE | {"l_min", "val_loss_every"} | {n for n in KNOBS if n.startswith("ilsd_")} - {"ilsd_every"}
+
+
+def encode_pairs(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> list[Example]:
+    """Prompts are encoded apart from their responses, since that is how a sampler will meet them."""
+    responses = tokenizer.encode([response for _, response in pairs])
+    return [
+        Example(prompt_tokens(tokenizer, prompt), [*response, tokenizer.bos_id])
+        for (prompt, _), response in zip(pairs, responses, strict=True)
+    ]
+
+
+class Supervised(Tuner):
+    def __init__(self, base: Run, cfg: Config, pairs: Sequence[Pair], batch: int, held_out: Sequence[Pair] = ()):
+        super().__init__(base, cfg, method="sft", data=sha256(json.dumps(pairs).encode()), batch=batch)
+        self.pairs, self.batch, self.held_out_pairs = pairs, batch, held_out
+        self.examples, self.held_out = encode_pairs(base.tokenizer, pairs), encode_pairs(base.tokenizer, held_out)
+
+    def notes(self) -> Iterator[str]:
+        examples, window = self.examples, self.cfg.window
+        yield f"examples:{len(examples)} response_tokens:{sum(len(example.response) for example in examples)}"
+        if long := sum(example.length - 1 > window for example in examples):
+            yield f"warning: {long} examples exceed the {window}-token window, so their ends cannot see their starts"
+        spelt = (response_text(self.base.tokenizer, example.response) for example in examples)
+        if changed := sum(text.strip() != pair[1].strip() for text, pair in zip(spelt, self.pairs, strict=True)):
+            yield f"warning: this tokenizer is lossy, and it changes the text of {changed} responses"
+        if seen := len({prompt for prompt, _ in self.pairs} & {prompt for prompt, _ in self.held_out_pairs}):
+            yield f"warning: {seen} prompts of --val are also trained on"
+
+    def drawn(self, seed: int, step: int) -> list[Example]:
+        return [self.examples[number] for number in draw(seed, step, self.batch, len(self.examples))]
+
+    def calibration_examples(self, number: int) -> list[Example]:
+        return self.drawn(self.cfg.seed + 1, number)
+
+    def learn(self, step: int, progress: float) -> Step:
+        examples = self.drawn(self.cfg.seed, step)
+        targets = sum(len(example.response) for example in examples)
+        loops, depth, lam = self.plan(step, progress)
+        passes = [(rows, mask / targets, mask / targets) for _, rows, mask in self.batches(examples)]
+        terms = self.backward(passes, loops, depth, lam)
+        gradient_norm = self.optimizer.step(step, progress).item()
+        values = dict(grad_norm=gradient_norm, loops=loops, student_depth=depth, ilsd_lambda=lam)
+        return Step(terms, sum(e.length for e in examples), values, f"train_loss:{terms['teacher']:.4f}")
+
+    @torch.no_grad()
+    def validate(self) -> None:
+        if not self.held_out:
+            return
+        model, step, nats = self.optimizer.average, len(self.schedule.progress), 0.0
+        for _, rows, mask in self.batches(self.held_out):
+            nats += (token_nats(model.logits(model(rows[:, :-1])), rows[:, 1:]) * mask).sum().item()
+        loss = nats / sum(len(example.response) for example in self.held_out)
+        bpb = nats / math.log(2) / max(sum(len(response.encode()) for _, response in self.held_out_pairs), 1)
+        self.log(f"step:{step}/{self.cfg.iterations} val_loss:{loss:.4f} val_bpb:{bpb:.4f}")
+        self.log.metric("validation", step=step, seconds=self.schedule.seconds, bpb=bpb, loss=loss)

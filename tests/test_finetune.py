@@ -1,0 +1,357 @@
+import json
+import math
+import random
+import signal
+import statistics
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import run_tiny
+
+import train_elt as elt
+from eltkit.cli import dispatch
+from eltkit.finetune.batches import Example, draw
+from eltkit.finetune.grpo import Reinforced, Rollouts, advantages, grpo_terms
+from eltkit.finetune.records import read_pairs, read_problems
+from eltkit.finetune.reward import Problem, Reward, load_verifier, verdict
+from eltkit.finetune.sft import SFT_SETTABLE, Supervised
+from eltkit.finetune.tuner import DEFAULTS, tuning_config
+from eltkit.runs import open_run
+from eltkit.sample import GREEDY, complete
+
+PAIRS = [("cat:", " meow"), ("a dog says:", " woof, woof"), ("é:", "ü"), ("2+2=", "4")]
+QUICK = ["--set", "CALIBRATION_TOKENS=128", "--set", "TRAIN_LOG_EVERY=1"]
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def finetune(*words):
+    return dispatch(["finetune", *map(str, words)])
+
+
+def rows(folder, event="step"):
+    return [row for row in map(json.loads, (folder / "metrics.jsonl").open()) if row["event"] == event]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture(scope="module")
+def base(tiny_run):
+    return open_run(tiny_run)
+
+
+@pytest.fixture(scope="module")
+def pairs(tmp_path_factory):
+    records = [{"prompt": prompt, "response": response, "answer": response} for prompt, response in PAIRS]
+    return write_lines(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", records)
+
+
+@pytest.fixture(scope="module")
+def sft_words(tiny_run, pairs):
+    settings = "--batch", 4, "--steps", 60, "--lr-scale", 2, "--set", "MAX_MODEL_BYTES=24000", "--val", pairs
+    return "sft", tiny_run, pairs, *settings, *QUICK
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory, sft_words):
+    folder = tmp_path_factory.mktemp("tuned") / "sft"
+    assert finetune(*sft_words, "--out", folder) == 0
+    return folder
+
+
+def config(base, folder, **knobs):
+    return tuning_config(base, 1.0, knobs, SFT_SETTABLE, out_dir=str(folder), iterations=4)
+
+
+def plain_log_probs(model, example, loops=0, temperature=1.0):
+    """[response, V], from one example on its own."""
+    tokens = torch.tensor([example.prompt + example.response[:-1]])
+    return (model.logits(model(tokens, loops))[0, len(example.prompt) - 1 :] / temperature).log_softmax(-1)
+
+
+def picked(log_probs, example):
+    return log_probs[range(len(example.response)), example.response]
+
+
+def gradients_at_updates(tuner, monkeypatch):
+    """A list that gains the gradients of each update. The weights stay as they are."""
+    seen = []
+
+    def step(*_):
+        seen.append([parameter.grad for parameter in tuner.model.parameters()])
+        tuner.model.zero_grad()
+        return torch.zeros(())
+
+    monkeypatch.setattr(tuner.optimizer, "step", step)
+    return seen
+
+
+# ---- The losses ----
+
+
+@pytest.mark.parametrize("micro_batch_rows", [100, 0])  # one padded pass, and a pass for each example
+def test_sft_loss_is_ilsd_on_the_responses_alone(base, tmp_path, monkeypatch, micro_batch_rows):
+    tuner = Supervised(base, config(base, tmp_path), PAIRS, batch=len(PAIRS))
+    tuner.micro_rows = micro_batch_rows
+    seen = gradients_at_updates(tuner, monkeypatch)
+    taken = tuner.learn(0, 0.25)
+    depth, lam, bos, losses = taken.values["student_depth"], 0.75, base.tokenizer.bos_id, []
+    assert 1 <= depth < base.cfg.l_max
+    for prompt, response in map(base.tokenizer.encode, PAIRS):
+        example = Example([bos, *prompt], [*response, bos])
+        teacher, student = (plain_log_probs(tuner.model, example, loops) for loops in (0, depth))
+        soft = (teacher.detach().exp() * student).sum(-1)
+        losses.append(-picked(teacher, example) - lam * picked(student, example) - (1 - lam) * soft)
+    loss = torch.cat(losses).mean()
+    torch.testing.assert_close(taken.terms["loss"], loss)
+    torch.testing.assert_close(seen[0], torch.autograd.grad(loss, list(tuner.model.parameters())), atol=1e-4, rtol=1e-3)
+
+
+def test_each_epoch_takes_every_example_once():
+    drawn = [number for step in range(7) for number in draw(5, step, 4, 14)]
+    assert sorted(drawn[:14]) == sorted(drawn[14:]) == list(range(14))
+    assert drawn[:14] != drawn[14:]
+
+
+def test_advantages_are_standardized_within_each_group():
+    groups = [[1.0, 0.0, 0.0, -0.1], [0.9, 0.9, 0.9, 0.9], [5.0, 6.0, 7.0, 8.0]]
+    plain = [[(r - statistics.mean(g)) / (statistics.pstdev(g) + 1e-4) for r in g] for g in groups]
+    np.testing.assert_allclose(advantages(torch.tensor(groups, dtype=torch.float64)), plain, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "ratio, advantage, policy, slope",
+    [(1.1, 2, -2.2, -2.2), (1.5, 2, -2.4, 0), (0.5, 2, -1, -1), (1.5, -2, 3, 3), (0.5, -2, 1.6, 0)],
+)
+def test_the_surrogate_is_clipped_only_where_that_lowers_the_gain(ratio, advantage, policy, slope):
+    old, new = torch.tensor(-2.0), torch.tensor(-2.0 + math.log(ratio), requires_grad=True)
+    terms = grpo_terms(new, old, new.detach(), torch.tensor(advantage), Rollouts())
+    terms["loss"].backward()
+    assert [terms["loss"].item(), new.grad.item()] == pytest.approx([policy, slope])
+    assert terms["clipped"] == (slope == 0)
+
+
+def test_the_kl_estimate_is_unbiased_and_never_negative():
+    new, reference = torch.randn(2, 9, generator=torch.Generator().manual_seed(0)).log_softmax(-1)
+    kl = grpo_terms(new, new, reference, torch.zeros(()), Rollouts())["kl"]
+    assert kl.min() >= 0
+    torch.testing.assert_close((new.exp() * kl).sum(), (new.exp() * (new - reference)).sum())
+
+
+def test_a_grpo_update_matches_a_plain_loop_over_rollouts(base, tmp_path, monkeypatch):
+    plan = Rollouts(loops=2, temperature=0.7, updates=1, kl_weight=0.5)
+    tuner = Reinforced(base, config(base, tmp_path), [Problem("", "a", "b", {})], Reward(), plan)
+    tuner.model.embed.weight.data.mul_(1.3)  # away from the reference
+    seen = gradients_at_updates(tuner, monkeypatch)
+    examples = [Example([1, 300], [301, 1]), Example([1, 302, 303, 304], [305, 306, 307]), Example([1], [1])]
+    advantage, loss = torch.tensor([1.5, -1.0, 0.25]), 0
+    tuner.improve(examples, advantage, 0, 0.5)
+    for example, gain in zip(examples, advantage, strict=True):
+        new, reference = (picked(plain_log_probs(m, example, 2, 0.7), example) for m in (tuner.model, base.model))
+        gap = reference - new
+        loss += (-gain * new + 0.5 * (gap.exp() - gap - 1)).mean() / len(examples)
+    torch.testing.assert_close(seen[0], torch.autograd.grad(loss, list(tuner.model.parameters())), atol=1e-4, rtol=1e-3)
+
+
+def test_later_updates_are_measured_against_the_sampling_policy(base, tmp_path):
+    tuner = Reinforced(base, config(base, tmp_path), [Problem("", "a", "b", {})], Reward(), Rollouts(updates=3))
+    terms = tuner.improve([Example([1, 300], [301])], torch.ones(1), 0, 0.0)
+    assert [terms["clipped"].item(), terms["policy"].item()] == pytest.approx([1, -1.2])
+    torch.testing.assert_close(tuner.reference.state_dict(), base.model.state_dict(), atol=0, rtol=0)
+
+
+# ---- The reward ----
+
+
+@pytest.mark.parametrize(
+    "text, ended, options, wanted",
+    [
+        (" 42\n", True, {}, 1),
+        ("42.0", True, {}, 1),
+        ("43", True, {}, 0),
+        ("42", False, {}, 0),
+        ("42", True, {"format": r".*#(\d+)"}, 0),
+        ("7\n#42", True, {"format": r".*#(\d+)"}, 1),
+        ("42\n#7", True, {"format": r".*#(\d+)"}, 0),
+        ("0000042", True, {"max_tokens": 8}, 1 - 0.1),  # 8 tokens with the end
+        ("000042", True, {"max_tokens": 8}, 1 - 0.05),
+        ("1111111", True, {}, -0.1 * 2 / 4),  # four 5-grams, of which two are repeats
+        ("7", True, {"verifier": lambda response, record: int(response) / record["most"]}, 0.7),
+        ("x", True, {"verifier": lambda response, record: int(response), "format": r"\d"}, 0),
+    ],
+)
+def test_reward(base, text, ended, options, wanted):
+    response = base.tokenizer.encode([text])[0] + [base.tokenizer.bos_id] * ended
+    mark = Reward(**options).mark(base.tokenizer, Problem("", "", "42", {"most": 10}), response)
+    assert mark.reward == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize("value", [None, "1", 2, -0.5, math.nan, np.ones(2)])
+def test_a_verdict_outside_0_to_1_is_refused(value):
+    with pytest.raises(elt.UserError, match="the verifier gave .* to f, line 3"):
+        verdict(lambda *_: value, "x", Problem("f, line 3", "", "", {}))
+
+
+def test_loading_a_verifier(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    (tmp_path / "beside_judge.py").write_text("WANTED = 'yes'\n")
+    (tmp_path / "judge.py").write_text("from beside_judge import WANTED\ndef check(text, _): return text == WANTED\n")
+    assert load_verifier(f"{tmp_path}/judge.py:check")("yes", {})
+    assert load_verifier("operator:contains")("abc", "b")
+    for spec, cause in (
+        ("check", "give FILE"),
+        ("no.py:f", "does not exist"),
+        (f"{tmp_path}/judge.py:f", "no function f"),
+    ):
+        with pytest.raises(elt.UserError, match=cause):
+            load_verifier(spec)
+
+
+# ---- Files ----
+
+
+def test_a_file_as_users_save_it_reads_as_a_clean_one(tmp_path):
+    path = tmp_path / "saved.jsonl"
+    path.write_bytes('\ufeff{"q": "é\\n", "a": "b"}\r\n\r\n{"a": 0, "q": "1\u2028-1"}'.encode())
+    assert read_pairs(path, "q", "a") == [("é\n", "b"), ("1\u2028-1", "0")]
+    assert [problem.answer for problem in read_problems(path, "q", "a")] == ["b", "0"]
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ("\n", "holds no examples"),
+        ('\n{"prompt": "a", "output": "b"}', "line 2: no field 'response'.*--response-field"),
+        ('{"prompt": "a", "response": null}', "line 1: field 'response' is empty"),
+        ('{"prompt": ["a"], "response": "b"}', "line 1: field 'prompt' is of type list"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line(tmp_path, text, cause):
+    (path := tmp_path / "bad.jsonl").write_text(text)
+    with pytest.raises(elt.UserError, match=f"bad.jsonl.*{cause}"):
+        read_pairs(path, "prompt", "response")
+
+
+# ---- The commands ----
+
+
+def test_sft_teaches_every_depth_and_leaves_an_artifact_under_the_cap(tuned, tiny_run, data, tmp_path):
+    run = open_run(tuned)
+    for loops in range(1, run.cfg.l_max + 1):
+        assert complete(run, [p for p, _ in PAIRS], 20, loops=loops, sampling=GREEDY) == [r for _, r in PAIRS]
+    assert (tuned / "model.elt").stat().st_size <= 24000
+    assert rows(tuned)[0].keys() == rows(tiny_run)[0].keys()
+    assert rows(tuned, "validation")[-1]["loss"] < 0.1 * rows(tuned)[0]["terms"]["teacher"]
+    result = run_tiny(tmp_path, data, ARTIFACT=tuned / "model.elt", VAL_MAX_TOKENS=100, PPM_ENABLED=0)
+    assert result["model_sha256"] == run.model_sha256
+
+
+def test_a_folder_is_never_overwritten(tuned, tiny_run, sft_words, tmp_path, capsys):
+    (tmp_path / "notes.txt").write_text("mine")
+    for folder, more, cause in [
+        (tuned, [], "is not empty"),
+        (tmp_path, ["--resume"], "is not empty"),
+        (tiny_run, ["--resume"], "holds no `elt finetune sft`"),
+        (tuned, ["--resume", "--batch", 2], "batch was 4 and is now 2"),
+        (tuned, ["--resume", "--response-field", "prompt"], "data was"),
+        (tuned, ["--set", "MODEL_DIM=8"], "MODEL_DIM cannot be set"),
+        (tuned, ["--set", "MAX_MODEL_BYTES=10"], "leave 10 bytes"),
+        (tuned, ["--resume"], ""),
+    ]:
+        before = contents(folder)
+        assert finetune(*sft_words, "--out", folder, *more) == bool(cause)
+        assert cause in capsys.readouterr().err
+        assert contents(folder) == before
+
+
+@pytest.mark.parametrize("method, kind", [("sft", Supervised), ("grpo", Reinforced)])
+def test_a_resumed_run_equals_an_unbroken_one(tuned, pairs, tmp_path, monkeypatch, method, kind):
+    more = ["--temperature", 1.5, "--max-tokens", 10, "--group", 4] * (method == "grpo")
+    words, learn = (method, tuned, pairs, "--steps", 4, "--batch", 3, *more, *QUICK), kind.learn
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    assert finetune(*words, "--out", whole) == 0
+
+    def learn_until_terminated(self, step, progress):
+        if step == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return learn(self, step, progress)
+
+    monkeypatch.setattr(kind, "learn", learn_until_terminated)
+    with pytest.raises(SystemExit, match="143"):
+        finetune(*words, "--out", broken)
+    with (broken / "metrics.jsonl").open("a") as file:
+        file.write('{"event": "step", "step": 3, "sec')
+    assert finetune(*words, "--out", broken, "--resume") == 0
+    assert (broken / "model.elt").read_bytes() == (whole / "model.elt").read_bytes()
+    assert [row["terms"] for row in rows(broken)] == [row["terms"] for row in rows(whole)]
+    assert rows(whole)[-1]["grad_norm"] > 0
+
+
+def test_grpo_learns_from_a_users_verifier_and_resumes_once_it_is_mended(tuned, tiny_run, tmp_path, capsys):
+    problems, judge = write_lines(tmp_path / "p.jsonl", [{"prompt": "a cat=", "most": 2}]), tmp_path / "judge.py"
+    source = "calls = []\ndef brief(text, record):\n    calls.append(text)\n    assert len(calls) < {}, 'a bug'\n"
+    source += "    return len(text) <= record['most']\n"
+    words = "grpo", tuned, problems, "--out", tmp_path / "out", "--verifier", f"{judge}:brief", "--resume", *QUICK
+    words += "--steps", 12, "--batch", 4, "--max-tokens", 6, "--temperature", 1.5, "--lr-scale", 0.5
+    judge.write_text(source.format(33))
+    assert finetune(*words) == 1
+    assert "p.jsonl, line 1: AssertionError: a bug" in capsys.readouterr().err
+    assert elt.read_checkpoint(tmp_path / "out")["schedule"]["progress"]
+    judge.write_text(source.format(10**6))
+    assert finetune(*words) == 0
+    steps = rows(tmp_path / "out")
+    assert [row["step"] for row in steps] == list(range(1, 13))
+    assert steps[-1]["rollouts"]["correct"] > steps[0]["rollouts"]["correct"] + 0.25
+    assert open_run(tmp_path / "out").cfg.matrix_lr == 0.5 * open_run(tiny_run).cfg.matrix_lr
+
+
+# ---- Accuracy, and the demonstration ----
+
+
+def test_accuracy_table():
+    accuracy = pytest.importorskip("eltkit.finetune.accuracy")
+    old, new = ({1: np.array(one, bool), 2: np.array(two, bool)} for one, two in [
+        ([1, 1, 0, 0, 0], [1, 0, 1, 1, 0]), ([0, 0, 0, 0, 0], [0, 1, 1, 1, 1]),
+    ])  # fmt: skip
+    table = accuracy.accuracy_table([("old", old), ("new", new)])
+    assert [table[1][key] for key in ("accuracy", "self_correction_rate", "overthinking_rate")] == [0.6, 0.4, 0.2]
+    assert [(row["won"], row["lost"], row["p"]) for row in table[2:]] == [(0, 2, 0.5), (2, 1, 1.0)]
+    assert "+20.0%" in accuracy.show_table(table).splitlines()[-1]
+
+
+def test_eval_compares_runs(tiny_run, tuned, pairs, capsys):
+    pytest.importorskip("scipy")
+    assert finetune("eval", tiny_run, tuned, pairs, "--json", "--max-tokens", 16) == 0
+    table = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    deepest = [row for row in table if row["loops"] == open_run(tuned).cfg.l_max]
+    assert [(row["accuracy"], row.get("won")) for row in deepest] == [(0, None), (1, 4)]
+
+
+def test_arithmetic_problems_are_right_and_distinct(monkeypatch):
+    arithmetic = pytest.importorskip("eltkit.bench.arithmetic")
+    monkeypatch.setattr(arithmetic, "HIGH", 29)  # so few problems that some are drawn twice
+    source = arithmetic.distinct_problems(random.Random(0))
+    problems = [next(source) for _ in range(1000)]
+    assert len({problem.prompt for problem in problems}) == 1000
+    for prompt, response, answer in problems:
+        totals = np.cumsum([int(prompt[:2]), *(int(prompt[at : at + 3]) for at in (2, 5, 8))])
+        assert (response, answer) == ("{},{},{}".format(*totals[1:]), totals[-1])
+
+
+def test_the_demonstration_runs(tmp_path, monkeypatch):
+    arithmetic = pytest.importorskip("eltkit.bench.arithmetic")
+    monkeypatch.setattr(arithmetic, "BASE", arithmetic.BASE | dict(MODEL_DIM=16, NUM_HEADS=1, NUM_KV_HEADS=1))
+    monkeypatch.setitem(DEFAULTS, "calibration_tokens", 128)
+    sizes = "--pretraining-steps=2 --sft-examples=8 --sft-steps=2 --grpo-steps=2 --grpo-batch=2 --test-problems=5"
+    words = ["bench", "arithmetic", f"--out={tmp_path}", *sizes.split()]
+    assert dispatch(words) == 0
+    table = json.loads((tmp_path / "accuracy.json").read_text())
+    assert [(row["model"], row["loops"]) for row in table] == [(m, n) for m in ("sft", "grpo") for n in (1, 2, 3, 4)]
+    assert dispatch([*words, "--seed=1"]) == 1
