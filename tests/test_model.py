@@ -1,0 +1,237 @@
+"""The model against plain references, and the invariants that scoring rests on."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import quick_compiler
+from support import EVERY_PIECE, random_model, tiny_config
+from torch.testing import assert_close
+
+import train_elt as elt
+
+BOS = 1
+PLAIN = dict(
+    vocab_size=20, bos_id=BOS, num_layers=3, model_dim=16, num_heads=2, num_kv_heads=1, rope_dims=4, loop_start=1,
+    loop_end=1, l_max=2, train_seq_len=16, attn_window=0, short_layers=(), key_shift_layers=(), xsa_last_n=0,
+    parallel_start=-1, unet="off", logit_softcap=0.0, leaky_slope=0.5, rope_base=10000.0, bigram_vocab_size=0,
+) | {name: False for name in elt.SHAPE_KNOBS if isinstance(elt.KNOBS[name].default, bool)}  # fmt: skip
+FULL = PLAIN | EVERY_PIECE | dict(l_max=3, key_shift_layers=(1,), reinject=True, ln_scale=True)
+
+
+def text(rows, length, seed=0):
+    """Random tokens, one in eight of them BOS."""
+    generator = torch.Generator().manual_seed(seed)
+    tokens = torch.randint(2, 20, (rows, length), generator=generator)
+    return tokens.masked_fill(torch.rand(rows, length, generator=generator) < 1 / 8, BOS)
+
+
+def logits(model, tokens, loops=0):
+    return model.logits(model(tokens, loops))
+
+
+def sibling(model, **fields):
+    """A model with other knobs, and the same weights wherever it has room for them."""
+    other, weights = random_model(**vars(model.shape) | fields), model.state_dict()
+    for name, parameter in other.named_parameters():
+        if name in weights:
+            shared = tuple(map(slice, map(min, parameter.shape, weights[name].shape)))
+            parameter[shared] = weights[name][shared]
+    return other
+
+
+def plain_attention(q, k, v, tokens, window, isolated):
+    """One query at a time. All are [B, T, H, head]."""
+    y, groups = torch.empty_like(q), q.size(2) // k.size(2)
+    for row, t in itertools.product(range(q.size(0)), range(q.size(1))):
+        opened = max([0] + [i for i in range(t + 1) if isolated and tokens[row, i] == BOS])
+        seen = slice(max(t - window + 1, opened), t + 1)
+        for head in range(q.size(2)):
+            weights = (k[row, seen, head // groups] @ q[row, t, head] / q.size(3) ** 0.5).softmax(0)
+            y[row, t, head] = weights @ v[row, seen, head // groups]
+    return y
+
+
+@pytest.mark.parametrize("length, window", [(1, 4), (7, 1), (7, 2), (7, 7), (7, 9), (6, 5), (9, 8), (24, 8), (23, 5)])
+@pytest.mark.parametrize("isolated", [False, True])
+@pytest.mark.parametrize("compiling", [False, True])
+def test_banded_attention_equals_the_plain_one(length, window, isolated, compiling, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiling)  # it picks the kernel
+    torch.manual_seed(length)
+    tokens, (q, k, v) = text(2, length), (torch.randn(2, length, heads, 8) for heads in (4, 2, 2))
+    shape = tiny_config(**PLAIN | dict(doc_attention=isolated, attn_window=window, short_layers=(0,), short_window=3))
+    for short, width in (False, window), (True, 3):
+        assert_close(
+            elt.Context(shape, tokens).attend(q, k, v, short), plain_attention(q, k, v, tokens, width, isolated)
+        )
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+def test_the_gpus_flex_attention_equals_the_banded_one_and_compiles_once(isolated):
+    model = random_model(**PLAIN | dict(num_layers=1, l_max=1, model_dim=64, attn_window=40, doc_attention=isolated))
+    graphs = []
+    with quick_compiler(), torch.no_grad():
+        for tokens in text(2, 128, seed=0), text(2, 128, seed=1):
+            model.compiles = False
+            expected = model(tokens)
+            model.compiles = True
+            assert_close(model(tokens, 1, elt.Context(model.shape, tokens, flex=True)), expected, atol=1e-4, rtol=1e-4)
+            graphs.append(elt.graphs_compiled())
+    assert graphs[0] == graphs[1]
+
+
+def plain_rope(x, turning):
+    half = x.size(-1) // 2
+    speeds = torch.tensor([10000 ** (-i / turning) if i < turning else 0 for i in range(half)])
+    angles = torch.arange(x.size(1))[:, None, None] * speeds
+    turned = torch.complex(x[..., :half], x[..., half:]) * torch.exp(-1j * angles)
+    return torch.cat([turned.real, turned.imag], -1)
+
+
+@pytest.mark.parametrize("rope_dims, exclusive", [(4, False), (0, True)])
+def test_an_attention_layer_follows_its_formulas(rope_dims, exclusive):
+    knobs = dict(model_dim=32, num_heads=4, num_kv_heads=2, rope_dims=rope_dims, xsa_last_n=int(exclusive))
+    model = random_model(**PLAIN | knobs)
+    layer, tokens, x = model.blocks[-1].attention, text(2, 9), torch.randn(2, 9, 32)
+    q, k, v = ((x @ weight.T).view(2, 9, -1, 8) for weight in layer.qkv.weight.split([32, 16, 16]))
+    q, k = (plain_rope(part / part.square().mean(-1, keepdim=True).sqrt(), (rope_dims or 8) // 2) for part in (q, k))
+    y = plain_attention(q * layer.query_gain, k, v, tokens, 16, False)
+    own = (v / v.norm(dim=-1, keepdim=True)).repeat_interleave(2, 2)
+    y = y - exclusive * (y * own).sum(-1, keepdim=True) * own
+    assert_close(layer(x, model.context(tokens)), y.flatten(2) @ layer.out.weight.T, atol=1e-4, rtol=1e-4)
+
+
+def test_smear_blends_each_embedding_with_the_one_before():
+    model, tokens = random_model(**PLAIN | dict(smear_gate=True)), text(2, 9)
+    x, gate = elt.norm(model.embed(tokens)), model.smear.sigmoid()
+    assert_close(model.embedding(tokens, model.context(tokens)), (1 - gate) * x + gate * F.pad(x, (0, 0, 1, -1)))
+
+
+def test_a_bigram_embedding_depends_on_exactly_two_tokens():
+    model = random_model(**PLAIN | dict(bigram_vocab_size=997, bigram_dim=8))
+    tokens = torch.tensor([[2, 3, 4], [9, 3, 4], [2, 9, 4]])
+    last = model.embedding(tokens, model.context(tokens))[:, -1]
+    assert_close(last[0], last[1])
+    assert (last[0] - last[2]).abs().max() > 1e-3
+
+
+def test_logits_are_tied_and_capped():
+    model, hidden = random_model(**PLAIN | dict(logit_softcap=0.5)), torch.randn(5, 16)
+    assert_close(model.logits(hidden), 0.5 * torch.tanh(elt.norm(hidden) @ model.embed.weight.T / 0.5))
+
+
+@pytest.mark.parametrize("start, end", [(1, 1), (0, 2), (0, 1), (1, 2)])
+@pytest.mark.parametrize("loops", [1, 2, 3])
+def test_a_looped_model_is_a_flat_one_with_its_core_repeated(start, end, loops):
+    looped, tokens = random_model(**PLAIN | dict(loop_start=start, loop_end=end, reinject=True)), text(2, 12)
+    order = [*range(start), *[*range(start, end + 1)] * loops, *range(end + 1, 3)]
+    unrolled = sibling(looped, l_max=1, num_layers=len(order))
+    for block, layer in zip(unrolled.blocks, order, strict=True):
+        block.load_state_dict(looped.blocks[layer].state_dict())
+    assert_close(logits(looped, tokens, loops), logits(unrolled, tokens))
+
+
+@pytest.mark.parametrize("start, end", [(1, 2), (0, 4), (3, 4)])
+def test_every_depth_is_defined_and_is_a_prefix_of_a_deeper_pass(start, end):
+    model, tokens = random_model(**FULL | dict(loop_start=start, loop_end=end)), text(2, 12)
+    context = model.context(tokens)
+    exits = [model.finish(state, context) for state in model.exits(tokens, 5, context)]
+    assert all(torch.equal(hidden, model(tokens, loops)) for loops, hidden in enumerate(exits, 1))
+    assert all((a - b).abs().max() > 1e-3 for a, b in itertools.pairwise(exits))
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_no_position_sees_a_later_token_or_another_row(isolated, seed):
+    model, tokens, cut = random_model(**FULL | dict(doc_attention=isolated)), text(2, 37, seed), 1 + 17 * seed
+    edited = text(2, 37, seed + 10)
+    edited[0, :cut] = tokens[0, :cut]
+    assert torch.equal(logits(model, tokens)[0, :cut], logits(model, edited)[0, :cut])
+    assert_close(logits(model, tokens[:1, :cut]), logits(model, tokens)[:1, :cut], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+def test_nothing_crosses_bos_when_documents_are_isolated(isolated):
+    model = random_model(**FULL | dict(doc_attention=isolated))
+    rows = logits(model, torch.tensor([[BOS, 2, 3, 4, BOS, 5, 6, 7], [BOS, 8, 9, 9, BOS, 5, 6, 7]]))
+    assert torch.allclose(rows[0, 4:], rows[1, 4:], atol=1e-6) == isolated
+
+
+def test_layer_grain_weighs_what_each_layer_and_pass_added():
+    plain, tokens = random_model(**PLAIN), text(2, 12)
+    model = sibling(plain, layer_grain=True)
+    assert model.grain_names == ["embed", "layer0.pass1", "layer1.pass1", "layer1.pass2", "layer2.pass1"]
+    context = plain.context(tokens)
+    states = [elt.State(x0 := plain.embedding(tokens, context), x0, {}, None)]
+    for layer in 0, 1, 1, 2:
+        states.append(plain.run(states[-1], range(layer, layer + 1), 0, context))
+    added = torch.stack([x0, *(after.x - before.x for before, after in itertools.pairwise(states))])
+    assert_close(model(tokens), torch.einsum("g,gbtd->btd", model.grain, added))
+    model.grain.fill_(1)
+    assert_close(model(tokens), plain(tokens))
+
+
+OTHER_VALUES = dict(
+    leaky_slope=0.0, loop_start=0, loop_end=2, l_max=3, attn_window=5, short_window=2, short_layers=(), rope_dims=0,
+    rope_base=10.0, key_shift_layers=(1,), xsa_last_n=1, parallel_start=2, unet="gated", bigram_vocab_size=64,
+    logit_softcap=1.0,
+) | {name: True for name, value in PLAIN.items() if value is False}  # fmt: skip
+
+
+def test_each_knob_changes_the_output_compiled_or_not():
+    """All share one compiler cache, where a knob without a guard would get another model's graph."""
+    base, tokens = random_model(**PLAIN | dict(short_layers=(0,), short_window=4)), text(2, 12)
+    with quick_compiler(), torch.no_grad():
+        unchanged = logits(base, tokens)
+        for change in [{}, *({name: value} for name, value in OTHER_VALUES.items())]:
+            model = sibling(base, **change)
+            eager, model.compiles = logits(model, tokens), True
+            assert ((eager - unchanged).abs().max() > 1e-3) == bool(change), change
+            assert torch.allclose(logits(model, tokens), eager, atol=1e-4), change
+
+
+@pytest.mark.parametrize("preset, published", [("sp8192-ppm", 35.9e6), ("domination-v2", 26.8e6)])
+def test_the_published_recipes_have_their_parameter_counts(preset, published):
+    with torch.device("meta"):
+        model = elt.Model(elt.load_config({"PRESET": preset}))
+    assert sum(parameter.numel() for parameter in model.parameters()) == pytest.approx(published, rel=0.01)
+
+
+def test_the_papers_model_has_neither_prelude_nor_coda():
+    with torch.device("meta"):
+        model = elt.Model(elt.load_config({"PRESET": "elt"}))
+    assert (len(model.prelude), len(model.coda), model.shape.l_max) == (0, 0, 4)
+
+
+@pytest.mark.parametrize("zero_init", [False, True])
+def test_first_weights_are_orthogonal_and_follow_the_seed(zero_init):
+    first, again, other = (
+        elt.new_model(tiny_config(**PLAIN, seed=seed, ortho_init=True, zero_init=zero_init)) for seed in (1, 1, 2)
+    )
+    assert_close(first.state_dict(), again.state_dict(), atol=0, rtol=0)
+    assert not torch.equal(first.embed.weight, other.embed.weight)
+    for block in first.blocks:
+        for weight in *block.attention.qkv.weight.split([16, 8, 8]), block.up.weight:
+            assert torch.allclose(torch.linalg.svdvals(weight), torch.ones(1), atol=1e-5)
+        for weight in block.attention.out.weight, block.down.weight:
+            assert torch.allclose(
+                torch.linalg.svdvals(weight), torch.tensor(0 if zero_init else 6**-0.5).float(), atol=1e-5
+            )
+
+
+def test_scoring_and_then_training_at_a_new_length():
+    model = random_model(**FULL).requires_grad_(True)
+    with torch.inference_mode():
+        model(text(1, 24))
+    for length in 24, 10:
+        model.zero_grad()
+        logits(model, text(2, length)).square().mean().backward()
+        assert all(parameter.grad.abs().max() > 0 for parameter in model.parameters())
+
+
+def test_bfloat16_stays_bfloat16_and_close_to_float32():
+    model, tokens = random_model(**FULL), text(2, 24)
+    exact, model.dtype = logits(model, tokens), torch.bfloat16
+    assert model(tokens).dtype == torch.bfloat16 and logits(model, tokens).dtype == torch.float32
+    assert 0 < (logits(model, tokens) - exact).norm() / exact.norm() < 0.1

@@ -1,0 +1,208 @@
+"""Steps, schedules and time limits. The clock is the tests' own."""
+
+import itertools
+import re
+
+import pytest
+import torch
+from harness import (
+    EVERY_STEP,
+    Clock,
+    before,
+    flat,
+    metrics,
+    quick_compiler,
+    read_json,
+    run_forked,
+    run_small,
+    small_trainer,
+    trained,
+)
+from torch.testing import assert_close
+
+import train_elt as elt
+
+TIMED = dict(ITERATIONS=10**9, WARMDOWN_FRAC=0.5, MIN_LR=0.01, CALIBRATION_TOKENS=800)
+
+
+def weights(trainer):
+    return flat(trainer.model.parameters())
+
+
+def test_a_run_reports_in_the_challenges_formats(tiny_run):
+    log, result = (tiny_run / "train.log").read_text(), read_json(tiny_run / "result.json")
+    assert re.search(r"^step:\d+/\d+ train_loss:\d+\.\d{4} train_time:\d+ms step_avg:\d+\.\d\dms", log, re.M)
+    labels = {"pre-quantization post-ema": "pre_quant", "quantized": "quant", "quantized_sliding_window": "nn"}
+    for label, key in labels.items():
+        assert re.search(
+            rf"^{label} val_loss:\d+\.\d{{8}} val_bpb:{result[key + '_bpb']:.8f} eval_time:\d+ms$", log, re.M
+        )
+    assert result["bytes_model"] == (tiny_run / "model.elt").stat().st_size
+    assert result["bytes_total"] == result["bytes_model"] + result["bytes_code"]
+    assert f"Code size: {result['bytes_code']} bytes\n" in log
+    assert f"Total submission size quantized+{result['config']['compressor']}: {result['bytes_total']} bytes\n" in log
+
+
+def test_a_short_run_learns_and_its_average_is_about_as_good_as_its_live_weights(tmp_path, data):
+    trainer, validation = small_trainer(tmp_path, data, ITERATIONS=20, EMA_DECAY=0.9965)
+
+    def loss(model):
+        return validation.network(model, validation.windows, 3)[0].loss
+
+    first = loss(trainer.model)
+    trainer.run(validation)
+    live = loss(trainer.model)
+    assert first - live > 0.5 and abs(loss(trainer.optimizer.average) - live) < 0.05 * (first - live)
+
+
+@pytest.mark.parametrize("limit, pass_seconds", [(5, 0.2), (1, 0.2), (1, 0.7), (600, 25)])
+def test_a_timed_run_warms_down_and_calibrates_inside_its_limit(limit, pass_seconds, tmp_path, data, monkeypatch):
+    clock = Clock(pass_seconds, limit / 50, monkeypatch.setattr)
+    trainer, validation = small_trainer(tmp_path, data, **TIMED, MAX_WALLCLOCK_SECONDS=limit)
+    starts = []
+    before(trainer, "train", lambda _: starts.append(clock.now))
+    trainer.run(validation)
+    trainer.calibrate()
+    assert limit * 0.9 - pass_seconds < clock.now - starts[0] <= limit
+    assert trainer.schedule.seconds == pytest.approx(clock.now - starts[0], abs=1e-3)
+    rates = [row["lr_scale"] for row in metrics(tmp_path, "step")]
+    assert rates == sorted(rates, reverse=True) and rates[-1] == 0.01
+    assert rates[0] == 1 or len(rates) < 5
+
+
+def test_slow_calibration_is_cut_short_to_keep_the_limit(tmp_path, data, monkeypatch):
+    Clock(1, 0.4, monkeypatch.setattr)
+    result = run_small(tmp_path, data, **TIMED, MAX_WALLCLOCK_SECONDS=10)
+    assert 1 <= read_json(tmp_path / "schedule.json")["calibration_batches"] < 10
+    assert result["calibration_seconds"] >= 0.4 and result["train_seconds"] <= 10
+
+
+def test_one_step_ends_at_the_lowest_rate_with_a_whole_result(tmp_path, data):
+    result = run_small(tmp_path, data, **TIMED | dict(ITERATIONS=1, CALIBRATION_TOKENS=1), MAX_WALLCLOCK_SECONDS=600)
+    assert [(row["lr_scale"], row["loops"]) for row in metrics(tmp_path, "step")] == [(0.01, 3)]
+    assert (result["steps"], result["train_tokens"]) == (1, 80)
+
+
+def test_a_step_longer_than_the_limit_is_warned_of(tmp_path, data, monkeypatch):
+    Clock(3, patch=monkeypatch.setattr)
+    assert trained(tmp_path, data, **TIMED, MAX_WALLCLOCK_SECONDS=1).schedule.progress == [1]
+    assert "over the limit" in (tmp_path / "train.log").read_text()
+
+
+def test_checkpoints_and_validation_are_off_the_clock_and_change_nothing(tmp_path, data, monkeypatch):
+    clock = Clock(1, patch=monkeypatch.setattr)
+    for owner, name in (elt, "write_checkpoint"), (elt.Validation, "network"):
+        before(owner, name, lambda *_: clock.spend(100), monkeypatch.setattr)
+    busy = trained(tmp_path / "busy", data, **EVERY_STEP, VAL_LOSS_EVERY=2)
+    assert busy.schedule.seconds == pytest.approx(6, abs=0.01)
+    assert [row["step"] for row in metrics(tmp_path / "busy", "validation")] == [2, 4, 6]
+    assert torch.equal(weights(busy), weights(trained(tmp_path / "plain", data)))
+
+
+@pytest.mark.parametrize("pass_seconds, batch", [(1, 32), (0.25, 128)])
+def test_a_derived_batch_gives_about_the_steps_asked_for(pass_seconds, batch, tmp_path, data, monkeypatch):
+    Clock(pass_seconds, patch=monkeypatch.setattr)
+    knobs = dict(TRAIN_BATCH_TOKENS=0, MICRO_BATCH_TOKENS=32, TARGET_STEPS=8, MAX_WALLCLOCK_SECONDS=8)
+    schedule = trained(tmp_path, data, **TIMED, **knobs).schedule
+    assert schedule.batch_tokens == batch and len(schedule.progress) in (7, 8)
+
+
+def test_looping_starts_late_and_lambda_falls_from_there(tmp_path, data):
+    trained(tmp_path, data, ITERATIONS=8, ENABLE_LOOPING_AT=0.5, ILSD_LAMBDA_START=1, ILSD_LAMBDA_END=0)
+    rows = metrics(tmp_path, "step")
+    assert [row["loops"] for row in rows] == [1] * 3 + [3] * 5
+    assert ["distill" in row["terms"] for row in rows] == [False] * 3 + [True] * 5
+    assert [row["ilsd_lambda"] for row in rows[3:]] == pytest.approx([1, 0.75, 0.5, 0.25, 0])
+
+
+@pytest.mark.parametrize(
+    "knobs, depths", [(dict(L_MIN=2, L_MAX=5), [2, 3, 4]), (dict(L_MIN=3), [0]), (dict(ILSD_WEIGHT=0), [0])]
+)
+def test_the_students_depth_is_uniform_below_the_teachers(knobs, depths, tmp_path, data):
+    trainer, _ = small_trainer(tmp_path, data, **knobs)
+    drawn, counts = torch.tensor([trainer.plan(step, 0.5)[1] for step in range(600)]).unique(return_counts=True)
+    assert drawn.tolist() == depths and counts.min() > 0.8 * 600 / len(depths)
+
+
+@pytest.mark.parametrize("rows, every", [(1, 8), (5, 2), (7, 3), (16, 8), (6, 1)])
+def test_any_split_into_ranks_and_passes_weighs_each_row_the_same(rows, every, tmp_path, data):
+    trainer, _ = small_trainer(tmp_path, data, ILSD_EVERY=every)
+    step = elt.read_rows(trainer.corpus.train, trainer.cfg.seed, 16, range(3 * rows, 4 * rows), torch.device("cpu"))
+    expected = sorted(step.tolist()), sorted(step[::every].tolist())
+    for size, trainer.micro_rows in itertools.product([1, 2, 3, 8], [1, 2, 5, 100]):
+        passes = []
+        for rank in range(size):
+            trainer.world = elt.World(rank, size)
+            passes += trainer.passes(3, rows)
+        assert len({tuple(tensor.shape for tensor in one) for one in passes}) == 1, "another shape is another graph"
+        for role, wanted in enumerate(expected, 1):
+            used = [(one[0][i].tolist(), w.item()) for one in passes for i, w in enumerate(one[role]) if w]
+            assert sorted(row for row, _ in used) == wanted
+            assert [weight for _, weight in used] == pytest.approx([1 / (16 * len(wanted))] * len(wanted))
+
+
+def test_accumulation_gives_the_same_update(tmp_path, data):
+    whole, split = (trained(tmp_path / str(n), data, ITERATIONS=3, MICRO_BATCH_TOKENS=n) for n in (80, 32))
+    assert_close(weights(split), weights(whole), atol=1e-4, rtol=0)
+
+
+def test_warming_up_leaves_no_trace(tmp_path, data):
+    cold, validation = small_trainer(tmp_path / "cold", data, ITERATIONS=3)
+    cold.train(validation)
+    warm = trained(tmp_path / "warm", data, ITERATIONS=3)
+    assert torch.equal(weights(warm), weights(cold))
+    assert torch.equal(flat(warm.optimizer.averages), flat(cold.optimizer.averages))
+
+
+@pytest.mark.parametrize("knobs", [{}, dict(ILSD_FLOOR_WEIGHT=0.1, ACTIVATION_CHECKPOINTING=1)])
+def test_nothing_compiles_once_the_clock_runs(knobs, tmp_path, data):
+    knobs |= dict(ITERATIONS=8, ENABLE_LOOPING_AT=0.3, MICRO_BATCH_TOKENS=48, DOC_ATTENTION=1, KEY_SHIFT_LAYERS="")
+    with quick_compiler():
+        graphs = elt.graphs_compiled()
+        trainer = trained(tmp_path / "compiled", data, **knobs, COMPILE=1)
+        assert elt.graphs_compiled() > graphs and trainer.recompiles == 0
+    assert {row["student_depth"] for row in metrics(tmp_path / "compiled", "step")} == {0, 1, 2}
+    assert_close(weights(trainer), weights(trained(tmp_path / "eager", data, **knobs)), atol=2e-3, rtol=0)
+
+
+def test_bfloat16_trains_float32_weights_to_about_the_same_score(tmp_path, data):
+    exact, rounded = (run_small(tmp_path / kind, data, PRECISION=kind) for kind in ("float32", "bfloat16"))
+    assert 0 < abs(rounded["nn_bpb"] - exact["nn_bpb"]) < 0.02
+    state = elt.read_checkpoint(tmp_path / "bfloat16")["optimizer"]
+    assert {tensor.dtype for tensor in (*state["model"].values(), *state["average"].values())} == {torch.float32}
+
+
+def test_layer_grain_logs_each_weight_by_name(tmp_path, data):
+    model = trained(tmp_path, data, LAYER_GRAIN=1, ITERATIONS=3).model
+    logged = metrics(tmp_path, "step")[-1]["layer_grain"]
+    assert logged == dict(zip(model.grain_names, model.grain.tolist(), strict=True)) and 1 not in logged.values()
+    assert f"layer1.pass3:{logged['layer1.pass3']:.4f}" in (tmp_path / "train.log").read_text()
+
+
+def test_a_rate_of_a_million_exits_with_no_artifact(tmp_path, data):
+    ends, printed = run_forked(tmp_path / "run", data, MATRIX_LR=1e6, TRAIN_LOG_EVERY=1000)
+    assert ends == [1] and "diverged" in printed and "MATRIX_LR=1000000" in printed and "Traceback" not in printed
+    assert not {"model.elt", "result.json"} & {path.name for path in (tmp_path / "run").iterdir()}
+
+
+def test_nan_never_replaces_the_last_good_checkpoint(tmp_path, data, monkeypatch):
+    def poison(optimizer, step, progress):
+        if step == 3:
+            optimizer.parameters[-1].grad.fill_(torch.nan)
+
+    before(elt.Optimizer, "step", poison, monkeypatch.setattr)
+    with pytest.raises(elt.UserError, match="diverged by step 4"):
+        run_small(tmp_path, data, **EVERY_STEP, CHECKPOINT_KEEP=1, TRAIN_LOG_EVERY=1000)
+    state = elt.read_checkpoint(tmp_path)
+    assert len(state["schedule"]["progress"]) == 3 and flat(state["optimizer"]["model"].values()).isfinite().all()
+
+
+def test_a_replay_repeats_a_timed_run_on_a_slower_machine(tmp_path, data):
+    knobs = TIMED | dict(MAX_WALLCLOCK_SECONDS=8, TRAIN_BATCH_TOKENS=0, MICRO_BATCH_TOKENS=48, TARGET_STEPS=4)
+    results = []
+    for pass_seconds, replay in (1, ""), (2, tmp_path / "1/schedule.json"):
+        with pytest.MonkeyPatch.context() as patch:
+            Clock(pass_seconds, 0.2, patch.setattr)
+            results.append(run_small(tmp_path / str(pass_seconds), data, **knobs, REPLAY=replay))
+    timed, replayed = results
+    assert replayed["model_sha256"] == timed["model_sha256"] and replayed["train_seconds"] > 8 > timed["train_seconds"]
