@@ -38,14 +38,14 @@ def file_offsets(blob: bytes, payload_offsets: Sequence[int]) -> list[int]:
 def model_byte_breakdown(blob: bytes) -> dict[str, int]:
     """Bytes by what they hold, summing to the file's size. Matrices share compressed blocks, so their bytes are
     divided by entropy; the other entries are exact. A damaged file is a UserError."""
-    names = split_parameters(load_model(blob))[0]
-    shape, body = read_payload(blob, None)
-    matrices, small = unpack(shape, body)
+    names, small = split_parameters(load_model(blob))
+    knobs, body = read_payload(blob, None)
+    matrices = unpack(knobs, body)[0]
     sections = {
         "header": PREFIX.unpack_from(blob)[-1] - len(body),
         "step sizes": sum(m.base.nbytes + m.rows.nbytes + m.columns.nbytes for m in matrices),
         "spreads": sum(m.row_spreads.nbytes + m.column_spreads.nbytes for m in matrices),
-        "small parameters": small.nbytes,
+        "small parameters": 2 * sum(parameter.numel() for parameter in small),
     }
     ends = file_offsets(blob, np.cumsum(list(sections.values())).tolist())
     entropies: dict[str, float] = {}

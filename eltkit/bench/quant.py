@@ -72,7 +72,7 @@ def measure(blob: bytes, model: elt.Model, corpus: elt.Corpus, validation: tuple
     nats = np.sum([divergence_nats(model, loaded, rows) for rows in validation], 0)
     side = sum(size for name, size in model_byte_breakdown(blob).items() if name in SIDE_INFORMATION)
     entropy = ideal_bytes(elt.unpack(*elt.read_payload(blob, None))[0]).sum()
-    return dict(kl=nats / math.log(2) / text_bytes, side=side, excess=(len(blob) - side) / max(entropy, 1) - 1)
+    return {"kl": nats / math.log(2) / text_bytes, "side": side, "excess": (len(blob) - side) / max(entropy, 1) - 1}
 
 
 def compare(folder: Path, args: argparse.Namespace, world: elt.World) -> None:
