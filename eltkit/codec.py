@@ -22,9 +22,10 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from eltkit import stepper
+from eltkit import recorder
 from eltkit.outputs import staged_file
 from eltkit.runs import Run, open_run
+from eltkit.stepper import Stepper
 from train_elt import (
     KNOBS,
     MIXER_SOURCE,
@@ -54,7 +55,7 @@ def identity(run: Run) -> tuple[bytes, bytes, bytes]:
     """Hashes of all that decides the probabilities: the model, the knobs, and what rounds the arithmetic."""
     knobs = [(name, getattr(run.cfg, name)) for name in SCORING_KNOBS]
     arithmetic = torch.__version__, torch.backends.cpu.get_cpu_capability(), platform.machine(), platform.libc_ver()
-    code = MIXER_SOURCE, stepper.SOURCE
+    code = MIXER_SOURCE, recorder.SOURCE
     return (
         bytes.fromhex(run.model_sha256)[:8],
         digest(repr(knobs).encode(), 4),
@@ -83,7 +84,7 @@ def replay(run: Run, count: int, next_token: Callable[[np.ndarray], int], progre
     windows, model = Windows.plan(cfg, count), run.model
     chunk = windows.chunk(cfg)
     learner = Learner(model := copy.deepcopy(model), cfg, World()) if cfg.ttt_enabled and len(windows) > chunk else None
-    network = stepper.Stepper(model, cfg.loops, windows.attention, min(windows.span, count))
+    network = Stepper(model, cfg.loops, windows.attention, min(windows.span, count))
     mixer = Mixer(cfg, run.tokenizer.pieces, run.tokenizer.bos_id, int(tokens[0]))
     with tqdm(total=count, unit=" tokens", delay=2, leave=False, disable=None if progress else True) as bar:
         for span in range(len(windows)):

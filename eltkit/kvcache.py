@@ -2,7 +2,7 @@
 
 A model looks back only through `Context.previous` and `Context.attend`, and calls them in the same order in every
 forward pass. So the nth call of a pass continues the nth call of the pass before, whichever layer, loop or piece of the
-model makes it, and nothing here needs to know those pieces.
+model makes it, and nothing here needs to know those pieces. `Context.followers` depends on the tokens alone.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from train_elt import Context, Model, rotary_tables
+from train_elt import Context, Model, followers, rotary_tables
 
 MOST_REWOUND = 64  # positions that can always be taken back
 MOST_FED = 256  # positions in one pass, which bounds the attention's mask and scores
@@ -55,7 +55,7 @@ class Cache(Context):
         self.model, self.loops, self.length = model, loops or model.shape.l_max, 0
         self.windows = window or model.shape.window, model.shape.short_window
         self.tapes: dict[int, Tape] = defaultdict(Tape)  # by the number of the hook's call
-        self.real_tape, self.opens_tape = Tape(), Tape()
+        self.real_tape, self.opens_tape, self.token_tape = Tape(), Tape(), Tape()
         self.tables, self.tables_from = (torch.empty(0), torch.empty(0)), 0
         self.last_opening = 0  # no row starts a document after this position
         self.furthest = 0
@@ -80,7 +80,7 @@ class Cache(Context):
 
     def select(self, rows: Tensor) -> None:
         """Keep these rows, in this order. A row that is named twice is copied."""
-        for tape in (self.real_tape, self.opens_tape, *self.tapes.values()):
+        for tape in (self.real_tape, self.opens_tape, self.token_tape, *self.tapes.values()):
             tape.data = tape.data[rows]
 
     def hook_inputs(self) -> list[Tensor]:
@@ -92,7 +92,7 @@ class Cache(Context):
         return self.tapes[self.calls].write(x, self.length, back)
 
     def place(self, tokens: Tensor, real: Tensor | None) -> None:
-        """Work out the new positions' angles and documents."""
+        """Work out the new positions' angles, documents and followers."""
         shape, at, count = self.model.shape, self.length, tokens.size(1)
         # Attention depends on distances alone, so padded rows need no positions of their own.
         if not self.tables_from <= at <= self.tables_from + len(self.tables[0]) - count:
@@ -108,7 +108,11 @@ class Cache(Context):
         if self.any_opens:
             self.continues = (~opens).float()
             self.last_opening = max(self.last_opening, at + int(opens.any(0).nonzero()[-1]))
-        self.opens = self.opens_tape.write(opens, at, min(max(self.windows) - 1, at))
+        back = min(max(self.windows) + max(shape.ngram_heads, default=0), at)
+        self.opens = self.opens_tape.write(opens, at, back)
+        history = self.token_tape.write(tokens.where(real, -1), at, back)  # -1 is what lies before a row
+        if shape.ngram_heads:
+            self.followers = followers(shape.ngram_heads, history, self.opens.cumsum(1), self.windows[0])[:, back:]
 
     def bias(self, window: int, q: Tensor) -> Tensor | None:
         count, back = q.size(1), min(window - 1, self.length)

@@ -1,207 +1,39 @@
-"""One token of one text through the script's model, without Python's cost for each operation.
+"""One token of one text through the script's model, as a recording.
 
 A decompressor must take its tokens one at a time, and a small model then spends nearly all its time calling some
-hundreds of tiny operations. So one step is recorded as a table of instructions over fixed buffers, and a short C loop
-replays it. An operation that the C lacks is replayed by torch itself, so a new piece of the model needs nothing here.
+hundreds of tiny operations. So one step of the model's own code is recorded, and replayed for each token.
 """
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import itertools
-import os
-import shlex
-import subprocess
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections import defaultdict, deque
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from eltkit.kvcache import Cache
-from train_elt import Context, Model, UserError, rotary_tables
-
-ELEMENTWISE = {
-    "add": "A + B", "sub": "A - B", "mul": "A * B", "div": "A / B", "lerp": "A + C * (B - A)", "clone": "A",
-    "sigmoid": "1 / (1 + expf(-A))", "tanh": "tanhf(A)", "leaky_relu": "A * (A > 0 ? 1 : B)",
-}  # fmt: skip
-KERNELS = {name: f"EACH OUT = {formula};" for name, formula in ELEMENTWISE.items()} | {
-    "dot": "*out = dot(a, b, n);",
-    "sum": "total = 0; EACH total += A; *out = total;",
-    "rms_norm": "total = 1 / sqrtf(dot(a, a, n) / n + *b); EACH OUT = A * total;",
-    "normalize": "total = fmaxf(sqrtf(dot(a, a, n)), *b); EACH OUT = A / total;",
-    "previous": "EACH OUT = depth ? A : 0;",
-    "attend": "attend(out, a, b, c, n, x[2].moves, x[3].moves, depth < op->window ? depth + 1 : op->window);",
-}
-RANK = 4
-SOURCE = r"""
-#include <math.h>
-#include <stdint.h>
-/* An operand lies `moves` floats further on at each position. An instruction works row by row, along its last axis. */
-typedef struct { int64_t address, moves, strides[4]; } Operand;
-typedef struct { int64_t kernel, window, sizes[4]; Operand operands[4]; } Instruction;
-#define EACH for (int64_t i = 0; i < n; i++)
-#define ROW(x) ((float *)x.address + position * x.moves + p * x.strides[0] + q * x.strides[1] + r * x.strides[2])
-#define OUT out[i * x[0].strides[3]]
-#define A a[i * x[1].strides[3]]
-#define B b[i * x[2].strides[3]]
-#define C c[i * x[3].strides[3]]
-
-static inline float dot(const float *a, const float *b, int64_t n) {
-    float total = 0;
-    #pragma omp simd reduction(+ : total)
-    EACH total += a[i] * b[i];
-    return total;
-}
-
-/* One head over the last `count` keys and values, with a running softmax. */
-static void attend(float *restrict out, const float *query, const float *key, const float *value, int64_t n,
-                   int64_t key_moves, int64_t value_moves, int64_t count) {
-    float scale = 1 / sqrtf(n), top = -INFINITY, total = 0;
-    EACH out[i] = 0;
-    for (; count--; key -= key_moves, value -= value_moves) {
-        float score = dot(query, key, n) * scale;
-        if (score > top) {
-            float shrink = expf(top - score);
-            EACH out[i] *= shrink;
-            total *= shrink, top = score;
-        }
-        float weight = expf(score - top);
-        EACH out[i] += weight * value[i];
-        total += weight;
-    }
-    EACH out[i] /= total;
-}
-
-/* `depth` counts the positions of this document that lie before `position`. */
-void replay(const Instruction *op, int64_t count, int64_t position, int64_t depth) {
-    for (; count--; op++) {
-        const Operand *x = op->operands;
-        const int64_t n = op->sizes[3];
-        for (int64_t p = 0; p < op->sizes[0]; p++)
-            for (int64_t q = 0; q < op->sizes[1]; q++)
-                for (int64_t r = 0; r < op->sizes[2]; r++) {
-                    float *out = ROW(x[0]), *a = ROW(x[1]), *b = ROW(x[2]), *c = ROW(x[3]), total;
-                    switch (op->kernel) { CASES }
-                }
-    }
-}
-""".replace("CASES", "\n".join(f"case {code}: {body} break;" for code, body in enumerate(KERNELS.values())))
-
-Step = Callable[[int, int], object]  # takes the position and the depth
+from eltkit.recorder import Recorder
+from train_elt import Context, Model, rotary_tables
 
 
-@functools.cache
-def replayer() -> Callable[..., None]:
-    compiler = os.environ.get("CC") or "cc"
-    native = ["-march=native"] if os.uname().machine == "x86_64" else []
-    with tempfile.TemporaryDirectory() as folder:
-        flags = ["-O3", "-fopenmp-simd", "-fno-math-errno", "-fPIC", "-shared", *native, "-o", f"{folder}/step.so"]
-        try:
-            command = [*shlex.split(compiler), *flags, "-x", "c", "-", "-lm"]
-            subprocess.run(command, input=SOURCE, text=True, capture_output=True, check=True)
-            replay = ctypes.CDLL(f"{folder}/step.so").replay
-        except (OSError, ValueError, subprocess.CalledProcessError) as error:
-            cause = getattr(error, "stderr", "").strip()[-500:] or error
-            raise UserError(f"this needs a C compiler, and CC={compiler} failed: {cause}") from None
-    replay.argtypes, replay.restype = [ctypes.c_void_p, *[ctypes.c_int64] * 3], None
-    return replay
+class Followers:
+    """The script's `followers` for one document, a token at a time, without sorting the window again for each."""
 
+    def __init__(self, orders: tuple[int, ...], window: int) -> None:
+        self.heads, self.window = {order: orders.count(order) for order in sorted(orders)}, window
+        self.tokens: list[int] = []
+        self.ends: dict[tuple[int, ...], deque[int]] = defaultdict(lambda: deque(maxlen=len(orders)))  # latest first
 
-def tensors_in(values: Any) -> list[Tensor]:
-    if isinstance(values, (tuple, list)):
-        return [tensor for value in values for tensor in tensors_in(value)]
-    return [values] if isinstance(values, Tensor) else []
-
-
-class Recorder(TorchFunctionMode):
-    """Notes how to compute again, in the same memory, every tensor that is made under it. A view needs no work."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.program: list[list[int] | Step] = []
-        self.alive: list[object] = []  # instructions hold only addresses
-        self.listening = True
-
-    @contextmanager
-    def deaf(self) -> Iterator[None]:
-        self.listening = False
-        yield
-        self.listening = True
-
-    def emit(
-        self, kernel: str, *operands: Tensor | float, moves: Sequence[int] = (), window: int = 0, flip: int = 0
-    ) -> None:
-        """Add an instruction. The first operand is its result, and `flip` < 0 reverses that axis of the second."""
-        tensors = torch.broadcast_tensors(*(x if isinstance(x, Tensor) else torch.tensor(float(x)) for x in operands))
-        self.alive.append(tensors)
-        shape = tensors[0].shape
-        axes = [axis for axis in range(-len(shape), 0) if shape[axis] > 1 or axis == -1]
-        row = [list(KERNELS).index(kernel), window, *[1] * (RANK - len(axes)), *(shape[axis] for axis in axes)]
-        assert len(axes) <= RANK, shape
-        for number, (x, moved) in enumerate(zip([*tensors, *tensors][:4], [*moves, 0, 0, 0, 0], strict=False)):
-            address, strides = x.data_ptr(), list(x.stride())
-            if flip and number == 1:
-                address, strides[flip] = address + x.itemsize * strides[flip] * (shape[flip] - 1), -strides[flip]
-            row += [address, moved, *[0] * (RANK - len(axes)), *(strides[axis] for axis in axes)]
-        self.program.append(row)
-
-    def translate(self, name: str, args: Sequence[Any], options: dict[str, Any], out: Tensor) -> bool:
-        """Emit a call of torch as an instruction, if there is a kernel for it."""
-        tensors = tensors_in([out, args])
-        if not out.ndim or any(x.dtype != torch.float32 for x in tensors):
-            return False
-        dense = all(x.ndim and x.stride(-1) == 1 for x in tensors)
-        match name, args, options:
-            case "leaky_relu", [x], {"negative_slope": slope}:
-                self.emit(name, out, x, slope)
-            case _ if name in ELEMENTWISE and not options:
-                self.emit(name, out, *args)
-            case "flip", [x, int(axis)], _:
-                self.emit("clone", out, x, flip=axis % x.ndim - x.ndim)
-            case "linear", [x, weight], _ if dense and not options:
-                self.emit("dot", out[..., None], x[..., None, :], weight)
-            case "sum", [x, -1], {"keepdim": True}:
-                self.emit(name, out, x)
-            case "rms_norm", [x, [_]], {"weight": None, "eps": float(eps)} if dense:
-                self.emit(name, out, x, eps)
-            case "normalize", [x], {"p": 2, "dim": -1, "eps": eps} if dense:
-                self.emit(name, out, x, eps)
-            case _:
-                return False
-        return True
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **(options := kwargs or {})), function.__name__
-        if not self.listening:
-            return result
-        inputs = {x.untyped_storage().data_ptr() for x in tensors_in([args, list(options.values())])}
-        in_place = name.endswith("_") and not name.endswith("__") or name == "__setitem__" or options.get("inplace")
-        assert not in_place, f"{name} changes a tensor that the next step would read again"
-        outputs = tensors_in(result)
-
-        def repeat(position: int, depth: int) -> None:
-            for out, fresh in zip(outputs, tensors_in(function(*args, **options)), strict=True):
-                out.copy_(fresh)
-
-        is_view = all(x.untyped_storage().data_ptr() in inputs for x in outputs)
-        if not is_view and not self.translate(name, args, options, outputs[0]):
-            self.program.append(repeat)
-        return result
-
-    def steps(self) -> Iterator[Step]:
-        """The program, with each run of instructions as one call."""
-        for in_c, group in itertools.groupby(self.program, lambda step: isinstance(step, list)):
-            if in_c:
-                self.alive.append(table := np.array(list(group), np.int64))
-                yield functools.partial(replayer(), table.ctypes.data, len(table))
-            else:
-                yield from group  # type: ignore[misc]
+    def read(self, token: int) -> list[int]:
+        position, found = len(self.tokens), []
+        self.tokens.append(token)
+        for order, heads in self.heads.items():
+            ends = self.ends[(order, *self.tokens[-order:])]
+            near = [self.tokens[end + 1] for end in ends if position - end < self.window]
+            found += (near + [-1] * heads)[:heads]
+            ends.appendleft(position)
+        return found
 
 
 class RecordedContext(Context):
@@ -210,6 +42,8 @@ class RecordedContext(Context):
     def __init__(self, recorder: Recorder, model: Model, window: int, span: int) -> None:
         self.recorder, self.span, self.windows = recorder, span, (window, model.shape.short_window)
         self.tapes: list[Tensor] = []
+        self.reach = 0  # how far back all the hooks together can carry anything
+        self.followers = torch.zeros(1, 1, len(model.shape.ngram_heads), dtype=torch.int64)
         tables = rotary_tables(model.shape, torch.arange(span))
         self.cos, self.sin = (table[:1].clone() for table in tables)
         for row, table in zip((self.cos, self.sin), tables, strict=True):
@@ -224,6 +58,7 @@ class RecordedContext(Context):
         return tape
 
     def previous(self, x: Tensor) -> Tensor:
+        self.reach += 1
         with self.recorder.deaf():
             tape, out = self.new_tape(x), torch.zeros_like(x)
             if x.is_floating_point():
@@ -233,6 +68,7 @@ class RecordedContext(Context):
         return out
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, short: bool) -> Tensor:
+        self.reach += self.windows[short] - 1
         with self.recorder.deaf():
             keys, values, out, queries = self.new_tape(k), self.new_tape(v), q.new_zeros(q.shape), q.new_zeros(q.shape)
             self.recorder.emit("clone", queries, q)  # the kernel needs dense rows
@@ -243,27 +79,38 @@ class RecordedContext(Context):
 
 
 class Stepper:
-    """Reads spans of at most `span` tokens on a CPU, in float32. It follows changes made in place to the weights."""
+    """Reads spans of at most `span` tokens on a CPU, in float32. Weights may change in place between spans."""
 
     @torch.no_grad()
     def __init__(self, model: Model, loops: int, window: int, span: int) -> None:
         self.model, self.loops, self.window, self.span = model, loops, window, span
-        self.position = self.depth = 0
-        self.recorder, token = Recorder(), torch.zeros(1, 1, dtype=torch.int64)
+        self.recorder, token = Recorder([*model.parameters(), *model.buffers()]), torch.zeros(1, 1, dtype=torch.int64)
         self.context = RecordedContext(self.recorder, model, window, span)
         with self.recorder:
             self.logits = model.logits(model(token, loops, self.context))[0, 0]
-        self.token, self.steps = token.numpy(), list(self.recorder.steps())
+        self.token, self.followers = token.numpy()[0], self.context.followers.numpy()[0, 0]
+        self.steps, self.position = list(self.recorder.steps()), 0
+        self.document = Followers(model.shape.ngram_heads, window)
+
+    def note(self, token: int) -> list[int]:
+        """Add a token to its document, and give its followers."""
+        shape = self.model.shape
+        if shape.doc_attention and token == shape.bos_id:
+            self.document = Followers(shape.ngram_heads, self.window)
+        return self.document.read(token)
 
     @torch.no_grad()
     def restart(self, prefix: np.ndarray) -> None:
         """Begin a span with some tokens that need no predictions. Torch reads those faster, all at once."""
-        shape, count = self.model.shape, len(prefix)
-        openings = np.flatnonzero(prefix == shape.bos_id) if shape.doc_attention else []
-        self.position, self.depth = count, count - int(max(openings, default=0))
+        self.position = count = min(len(prefix), self.context.reach)
+        self.document = Followers(self.model.shape.ngram_heads, self.window)
+        for token in prefix.tolist():
+            self.note(token)
+        for step in self.recorder.setup:
+            step(0, 0)
         if count:
             cache = Cache(self.model, self.loops, self.window)
-            cache.feed(torch.from_numpy(prefix.astype(np.int64))[None])
+            cache.feed(torch.from_numpy(prefix[-count:].astype(np.int64))[None])
             for ours, kept in zip(self.context.tapes, cache.hook_inputs(), strict=True):
                 ours[:, count + 1 - kept.size(1) : count + 1] = kept
 
@@ -272,10 +119,9 @@ class Stepper:
         """Read a token, and give the log-probabilities [V] of the next."""
         if self.position >= self.span:
             raise ValueError(f"a span holds at most {self.span} tokens")
-        if self.model.shape.doc_attention and token == self.model.shape.bos_id:
-            self.depth = 0
-        self.token[0, 0] = token
+        self.token[0], self.followers[:] = token, self.note(token)
+        depth = len(self.document.tokens) - 1
         for step in self.steps:
-            step(self.position, self.depth)
-        self.position, self.depth = self.position + 1, self.depth + 1
+            step(self.position, depth)
+        self.position += 1
         return self.logits.log_softmax(-1)

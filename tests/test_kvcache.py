@@ -22,9 +22,9 @@ def no_gradients():
 
 
 def text(model, rows, length):
-    """Random tokens, among them some that open documents."""
+    """Random tokens, so few that n-grams recur, and among them some that open documents."""
     generator = torch.Generator().manual_seed(length)
-    tokens = torch.randint(model.shape.vocab_size, (rows, length), generator=generator)
+    tokens = torch.randint(3, (rows, length), generator=generator) * 100
     return tokens.masked_fill(torch.rand(rows, length, generator=generator) < 0.03, model.shape.bos_id)
 
 
