@@ -1,0 +1,153 @@
+"""Ablations at equal wall clock with paired seeds, scored on text held out from the training data.
+
+The same command goes on after an interruption. The arms suit a small looped preset, such as `cpu`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eltkit import stats
+from eltkit.compare import markdown, show
+from eltkit.report.history import read_histories
+from eltkit.runs import launch, parse_settings
+from eltkit.shards import append_tokens
+from train_elt import Config, Corpus, World, model_cap, prepare, require, write_file
+
+Results = dict[int, Any]  # result.json by seed
+
+
+class Arm(NamedTuple):
+    knobs: Mapping[str, object]
+    against: str = "base"
+    trains: bool = True  # if not, it scores the artifact of the arm that it is against
+
+
+def arms_of(cfg: Config, seconds: float) -> dict[str, Arm]:
+    width = 2 * cfg.num_heads * 8  # keeps the heads' size a multiple of 16
+    third = dict(MAX_MODEL_BYTES=model_cap(cfg) // 3, MODEL_DIM=max(cfg.model_dim // 2 // width, 1) * width)
+    half = dict(MAX_WALLCLOCK_SECONDS=seconds / 2)
+    return {
+        "base": Arm({}),
+        "no-ilsd": Arm(dict(ILSD_WEIGHT=0)),
+        "flat": Arm(dict(L_MAX=1)),
+        "no-ngram-heads": Arm(dict(NGRAM_HEADS="", ATTN_WINDOW=256, SHORT_LAYERS=cfg.short_layers[:-1])),
+        "layer-grain": Arm(dict(LAYER_GRAIN=1)),
+        "half-time": Arm(half),
+        "third": Arm(third),
+        "third-flat": Arm(third | dict(L_MAX=1), "third"),
+        "third-layer-grain": Arm(third | dict(LAYER_GRAIN=1), "third"),
+        "third-half-time": Arm(third | half, "third"),
+        "xsa": Arm(dict(XSA_LAST_N=cfg.num_layers)),
+        "bigram-hash": Arm(dict(BIGRAM_VOCAB_SIZE=2048, BIGRAM_DIM=32)),
+        "smear-gate": Arm(dict(SMEAR_GATE=1)),
+        "u-net": Arm(dict(UNET="add")),
+        "no-ortho-init": Arm(dict(ORTHO_INIT=0)),
+        "bigram-cache": Arm(dict(CACHE_ENABLED=1), trains=False),
+        "ttt": Arm(dict(TTT_ENABLED=1), trains=False),
+    }
+
+
+def hold_out(corpus: Corpus, tokens: int, folder: Path) -> None:
+    """Write a dataset whose validation split is the last documents of the training split."""
+    last = corpus.train.shards[-1]
+    require(len(last) > 2 * tokens, f"--held-out {tokens} is over half of the last training shard: lower it")
+    starts = np.flatnonzero(last[: len(last) - tokens + 1] == corpus.tokenizer.bos_id)
+    cut = starts[-1] if len(starts) and starts[-1] >= len(last) // 2 else len(last) - tokens
+    folder.mkdir(parents=True, exist_ok=True)
+    for old in folder.glob("held_*.bin"):
+        old.unlink()
+    for number, name in enumerate(corpus.train.names[:-1]):
+        (folder / f"held_train_{number:06d}.bin").symlink_to(Path(name).resolve())
+    append_tokens(folder / f"held_train_{len(corpus.train.names) - 1:06d}.bin", last[:cut], cut)
+    append_tokens(folder / "held_val_000000.bin", last[cut:], len(last) - cut)
+    write_file(folder / "tokenizer.model", corpus.tokenizer.proto)
+
+
+def sample(results: Results, *keys: str) -> dict[int, float]:
+    return {seed: result[keys[0]][keys[1]] if keys[1:] else result[keys[0]] for seed, result in results.items()}
+
+
+def mean(results: Results, *keys: str) -> float:
+    return statistics.fmean(sample(results, *keys).values())
+
+
+def table(arms: Mapping[str, Arm], results: Mapping[str, Results]) -> str:
+    rows = []
+    for name, runs in results.items():
+        against = arms[name].against
+        row = [name, f"{mean(runs, 'steps'):.0f}" * arms[name].trains, f"{mean(runs, 'bpb_by_loops', '1'):.4f}"]
+        row += [f"{mean(runs, 'nn_bpb'):.4f}", f"{mean(runs, 'val_bpb'):.4f}"]
+        change = stats.difference(sample(results[against], "val_bpb"), sample(runs, "val_bpb"))
+        more = [against, f"{change.mean:+.4f} ± {show(change.standard_error, '.4f')}", show(change.p_nonzero(), ".3f")]
+        rows.append(row + (more if name != against else [""] * 3))
+    names = "arm", "steps", "at L = 1", "nn_bpb", "val_bpb", "against", "change ± s.e.", "paired p"
+    return markdown(dict(zip(names, zip(*rows, strict=True), strict=True)))
+
+
+def effective_speed_up(base: Results, halved: Results, variant: Results) -> float:
+    """The base's time to reach the variant's score over the variant's time, taking the score as linear in log time."""
+    full, half, reached = (mean(results, "nn_bpb") for results in (base, halved, variant))
+    return 2 ** ((full - reached) / (half - full)) if half > full else float("nan")
+
+
+def layer_grain_notes(results: Mapping[str, Results], out: Path) -> list[str]:
+    notes = []
+    for base, prefix in ("base", ""), ("third", "third-"):
+        if {f"{prefix}half-time", name := f"{prefix}layer-grain"} <= results.keys():
+            speed_up = effective_speed_up(results[base], results[f"{prefix}half-time"], results[name])
+            histories = read_histories([out / name / f"seed{seed}" for seed in results[name]])
+            last = [history.last_step["layer_grain"] for history in histories]
+            weights = ", ".join(f"{key} {statistics.fmean(row[key] for row in last):.2f}" for key in last[0])
+            notes.append(f"\n{name}: effective speed-up {speed_up:.2f}×; mean λ: {weights}.")
+    return notes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("settings", nargs="*", metavar="KNOB=VALUE", help="for every arm, such as DATA_PATH=DIR")
+    parser.add_argument("--out", type=Path, default=Path("runs/ablate"), help="default: %(default)s")
+    parser.add_argument("--arms", nargs="+", metavar="ARM", help=f"default: all of {' '.join(arms_of(Config(), 1))}")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="default: 1 2 3")
+    parser.add_argument("--seconds", type=float, default=60, help="of training in each run (default: %(default)s)")
+    parser.add_argument("--held-out", type=int, default=100_000, help="tokens to score (default: %(default)s)")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once, which share the cores equally (default: 1)")
+
+
+def run(args: argparse.Namespace) -> None:
+    require(min(args.seconds, args.held_out, args.jobs) > 0, "--seconds, --held-out and --jobs must be positive")
+    knobs: dict[str, Any] = {"PRESET": "cpu", "TTT_ENABLED": "0", **parse_settings(args.settings)}
+    cfg, corpus, _ = prepare(knobs, World())
+    arms = arms_of(cfg, args.seconds)
+    for name in args.arms or ():
+        require(name in arms, f"--arms {name}: choose from {', '.join(arms)}")
+    wanted = {"base", *(args.arms or arms)}
+    names = [name for name in arms if name in wanted | {arms[other].against for other in wanted}]
+    hold_out(corpus, args.held_out, args.out / "data")
+    knobs |= dict(DATA_PATH=args.out / "data", TOKENIZER_PATH="", MAX_WALLCLOCK_SECONDS=args.seconds)
+    if args.jobs > 1:
+        os.environ["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // args.jobs, 1))
+
+    def one(job: tuple[str, int]) -> Any:
+        name, seed = job
+        stored = {} if arms[name].trains else dict(ARTIFACT=args.out / arms[name].against / f"seed{seed}" / "model.elt")
+        result = launch(
+            args.out / name / f"seed{seed}", {**knobs, **arms[name].knobs, **stored, "SEED": seed}, quiet=True
+        )
+        print(f"{name}, seed {seed}: nn_bpb {result['nn_bpb']:.4f}, val_bpb {result['val_bpb']:.4f}", flush=True)
+        return result
+
+    results: dict[str, Results] = {name: {} for name in names}
+    with ThreadPoolExecutor(args.jobs) as pool:
+        for trains in True, False:
+            jobs = [(name, seed) for seed in dict.fromkeys(args.seeds) for name in names if arms[name].trains == trains]
+            for (name, seed), result in zip(jobs, pool.map(one, jobs), strict=True):
+                results[name][seed] = result
+    print("", table(arms, results), *layer_grain_notes(results, args.out), sep="\n")

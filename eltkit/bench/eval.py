@@ -1,0 +1,53 @@
+"""Time and score a run's network with carried keys and values, and with the classic stride."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+
+from eltkit.compare import markdown
+from eltkit.runs import open_run
+from train_elt import (
+    Log,
+    Validation,
+    World,
+    check_config,
+    for_scoring,
+    keep_freed_memory,
+    load_corpus,
+    require,
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="the folder of a finished run")
+    parser.add_argument("--data", default="", help="a folder of shards (default: the run's own data)")
+    parser.add_argument("--lengths", type=int, nargs="+", default=[256, 2048], help="windows (default: 256 2048)")
+    parser.add_argument("--stride", type=int, default=64, help="the classic stride (default: %(default)s)")
+    parser.add_argument("--targets", type=int, default=50_000, help="targets scored (default: %(default)s; 0: all)")
+
+
+def run(args: argparse.Namespace) -> None:
+    keep_freed_memory()
+    opened, world = open_run(args.run), World.join({})
+    cfg = dataclasses.replace(
+        opened.cfg,
+        data_path=args.data or opened.cfg.data_path,
+        tokenizer_path=str(opened.folder / "tokenizer.model"),
+        val_max_tokens=args.targets,
+    )
+    require(args.stride > 0, f"--stride {args.stride}: give at least 1")
+    corpus, model = load_corpus(cfg), for_scoring(opened.model, cfg, world)
+    rows = []
+    for length in args.lengths:
+        scores = []
+        for stride in args.stride, 0:
+            check_config(setting := dataclasses.replace(cfg, eval_seq_len=length, eval_stride=stride))
+            validation = Validation(setting, corpus, world, Log())
+            validation.network(model, dataclasses.replace(validation.windows, targets=1), cfg.loops)  # compiles
+            scores.append(validation.network(model, validation.windows, cfg.loops)[0])
+        figures = [text for score in scores for text in (f"{score.bpb:.4f}", f"{score.seconds:.1f}")]
+        rows.append([str(length), *figures, f"{scores[0].seconds / scores[1].seconds:.1f}×"])
+    names = "window", f"stride {args.stride}, bpb", "seconds", "carried, bpb", "carried, seconds", "speed-up"
+    print(markdown(dict(zip(names, zip(*rows, strict=True), strict=True))))
+    print(f"\n{scores[0].tokens:,} targets, the network alone.")

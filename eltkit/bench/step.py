@@ -1,0 +1,70 @@
+"""Time a training step flat, looped, and looped with ILSD, and the wait from launch to the first step."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from eltkit.compare import markdown
+from eltkit.runs import clean_environment, launch_command, parse_settings
+from train_elt import Log, Trainer, World, keep_freed_memory, prepare, require
+
+
+def warm_trainer(knobs: Mapping[str, str], world: World) -> Trainer:
+    cfg, corpus, _ = prepare(knobs, world)
+    trainer = Trainer(cfg, corpus, world, Log(), Path())  # it saves nothing, since it is never told to train
+    trainer.warm_up()
+    return trainer
+
+
+def take_step(trainer: Trainer, step: int, loops: int, depth: int) -> float:
+    """The seconds of one whole step: reading rows, both passes, the optimizers and the average."""
+    started, rows = trainer.world.now(), trainer.schedule.batch_tokens // trainer.cfg.train_seq_len
+    trainer.backward(list(trainer.passes(step, rows)), loops, depth, 0.5)
+    trainer.optimizer.step(step, 0.5)
+    return trainer.world.now() - started
+
+
+def step_seconds(trainer: Trainer, repeats: int) -> dict[str, float]:
+    """The median for each kind of step. The kinds take turns, so that a drift in the machine's speed reaches all."""
+    times: dict[str, list[float]] = {}
+    for step in range(repeats):
+        loops, depth, _ = trainer.plan(step, 1)
+        plans = {"flat": (1, 0)} | ({"looped": (loops, 0)} if loops > 1 else {})
+        for name, plan in (plans | ({"looped with ILSD": (loops, depth)} if depth else {})).items():
+            times.setdefault(name, []).append(take_step(trainer, step, *plan))
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def seconds_to_first_step(knobs: Mapping[str, str]) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        started, env = time.perf_counter(), clean_environment({**knobs, "OUT_DIR": folder})
+        with subprocess.Popen(launch_command(), env=env, stdout=subprocess.PIPE, text=True) as process:
+            stepped = any(line.startswith("step:1/") for line in process.stdout or ())
+            seconds = time.perf_counter() - started
+            process.kill()
+    require(stepped, "the run ended before its first step")
+    return seconds
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("settings", nargs="*", metavar="KNOB=VALUE", help="such as PRESET=cpu DATA_PATH=DIR")
+    parser.add_argument("--repeats", type=int, default=30, help="steps of each kind (default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> None:
+    require(args.repeats > 0, f"--repeats {args.repeats}: give at least 1")
+    keep_freed_memory()
+    knobs = parse_settings(args.settings)
+    trainer = warm_trainer(knobs, World.join({}))
+    seconds = step_seconds(trainer, args.repeats)
+    speeds = [f"{trainer.schedule.batch_tokens / each:,.0f}" for each in seconds.values()]
+    print(markdown({"step": [*seconds], "ms": [f"{1000 * each:.1f}" for each in seconds.values()], "tokens/s": speeds}))
+    if "looped with ILSD" in seconds:
+        print(f"\nILSD adds {seconds['looped with ILSD'] / seconds['looped'] - 1:.1%} to a looped step.")
+    print(f"Launch to the end of step 1, with a warm compile cache: {seconds_to_first_step(knobs):.1f} s.")
