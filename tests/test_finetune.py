@@ -341,7 +341,7 @@ def test_arithmetic_problems_are_right_and_distinct(monkeypatch):
     problems = [next(source) for _ in range(1000)]
     assert len({problem.prompt for problem in problems}) == 1000
     for prompt, response, answer in problems:
-        totals = np.cumsum([int(prompt[:2]), *(int(prompt[at : at + 3]) for at in (2, 5, 8))])
+        totals = np.cumsum([int(number) for number in prompt.removesuffix("=").split("+")])
         assert (response, answer) == ("{},{},{}".format(*totals[1:]), totals[-1])
 
 

@@ -1,12 +1,13 @@
 """Pretrain a small looped model, fine-tune it on worked arithmetic, go on with GRPO, and test it on held-out problems.
 
-A problem is three additions or subtractions of two-digit numbers, such as 47+18-25+39=, and its response gives each
-running total: 65,40,79. Only the last is marked. The same command resumes a run that was stopped.
+A problem is a sum of four numbers, such as 17+28+05+39=, and its response gives each running total: 45,50,89.
+Only the last is marked. The same command resumes a run that was stopped.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import random
 import time
@@ -28,12 +29,12 @@ from train_elt import World, require, train_tokenizer, write_file, write_json
 
 LOW, HIGH, OPERATIONS = 10, 99, 3
 REWARD = Reward(max_tokens=12, format=r"\d+,\d+,(\d+)")
-PRETRAINING_LINES = 4000
+PRETRAINING_LINES = 2000
 # fmt: off
 BASE = dict(
-    PRESET="tiny", PRECISION="auto", NUM_LAYERS=3, MODEL_DIM=64, NUM_HEADS=4, NUM_KV_HEADS=4, MLP_MULT=3, ROPE_DIMS=0,
+    PRESET="tiny", PRECISION="float32", NUM_LAYERS=3, MODEL_DIM=48, NUM_HEADS=3, NUM_KV_HEADS=3, MLP_MULT=2, ROPE_DIMS=0,
     LOOP_START=1, LOOP_END=1, L_MAX=3, KEY_SHIFT_LAYERS="", TOKEN_SHIFT=1, TRAIN_SEQ_LEN=32, TRAIN_BATCH_TOKENS=512,
-    MATRIX_LR=0.015, TIED_EMBED_LR=0.012, SCALAR_LR=0.02, MAX_MODEL_BYTES=120_000, PPM_ENABLED=0, TRAIN_LOG_EVERY=50,
+    MATRIX_LR=0.015, TIED_EMBED_LR=0.012, SCALAR_LR=0.02, MAX_MODEL_BYTES=50_000, PPM_ENABLED=0, TRAIN_LOG_EVERY=50,
 )
 # fmt: on
 
@@ -45,14 +46,10 @@ class Worked(NamedTuple):
 
 
 def worked(rng: random.Random, operations: int) -> Worked:
-    """Every operand and every total has two digits."""
-    total = rng.randint(LOW, HIGH)
-    prompt, totals = str(total), []
-    for _ in range(operations):
-        after = rng.choice([value for value in range(LOW, HIGH + 1) if abs(value - total) >= LOW])
-        prompt, total = f"{prompt}{after - total:+}", after
-        totals.append(str(total))
-    return Worked(f"{prompt}=", ",".join(totals), total)
+    """Every number is written with two digits."""
+    totals = sorted(rng.sample(range(LOW, HIGH + 1), operations + 1))
+    prompt = "+".join(f"{after - before:02}" for before, after in itertools.pairwise([0, *totals]))
+    return Worked(f"{prompt}=", ",".join(map(str, totals[1:])), totals[-1])
 
 
 def distinct_problems(rng: random.Random) -> Iterator[Worked]:
@@ -113,10 +110,10 @@ def finetune(args: argparse.Namespace, method: str, start: str, **options: objec
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/arithmetic"), metavar="DIR", help="(%(default)s)")
     add_number(parser, "--seed", 0, 0, "of the problems and of every stage")
-    add_number(parser, "--pretraining-steps", 200, 1, "on single sums")
-    add_number(parser, "--sft-examples", 2000, 1, "worked problems")
-    add_number(parser, "--sft-steps", 800, 1, "of 32 worked problems")
-    add_number(parser, "--grpo-steps", 200, 1, "each on new problems, of which only the answer is known")
+    add_number(parser, "--pretraining-steps", 50, 1, "on single sums")
+    add_number(parser, "--sft-examples", 450, 1, "worked problems: few, so that GRPO has errors to mend")
+    add_number(parser, "--sft-steps", 300, 1, "of 32 worked problems")
+    add_number(parser, "--grpo-steps", 700, 1, "each on new problems, of which only the answer is known")
     add_number(parser, "--grpo-batch", 16, 1, "problems in such a step")
     add_number(parser, "--test-problems", 2000, 1, "held out from every stage")
 
@@ -127,7 +124,7 @@ def run(args: argparse.Namespace) -> None:
     pretrain(args)
     finetune(args, "sft", "base", steps=args.sft_steps, lr_scale=1)
     judging = dict(format=REWARD.format, max_tokens=REWARD.max_tokens)
-    finetune(args, "grpo", "sft", steps=args.grpo_steps, batch=args.grpo_batch, **judging)
+    finetune(args, "grpo", "sft", steps=args.grpo_steps, batch=args.grpo_batch, updates=1, lr_scale=0.05, **judging)
     problems = list(read_problems(out / "data" / "test.jsonl", "prompt", "answer"))
     table = accuracy_table([(name, marks_by_loops(open_run(out / name), problems, REWARD)) for name in ("sft", "grpo")])
     write_json(out / "accuracy.json", table)

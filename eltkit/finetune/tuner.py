@@ -23,7 +23,7 @@ from eltkit.runs import Run
 from eltkit.sample import generate
 from train_elt import (
     FREE_ON_RESUME,
-    FREE_UNTIL_EXPORT,
+    FREE_UNTIL,
     KNOBS,
     Config,
     Corpus,
@@ -101,7 +101,7 @@ def check_resume(folder: Path, cfg: Config, options: Mapping[str, Any]) -> None:
         knobs = {name.upper(): show(getattr(cfg, name)) for name in KNOBS if name not in free}
         return {name: repr(value) for name, value in options.items()} | knobs
 
-    free = FREE_ON_RESUME | (set() if (folder / "model.elt").exists() else FREE_UNTIL_EXPORT)
+    free = FREE_ON_RESUME.union(() if (folder / "model.elt").exists() else FREE_UNTIL["model.elt"])
     before, stored = read_config(folder), stored_options(folder)
     require(stored.get("method") == options["method"], f"--out {folder} holds no `elt finetune {options['method']}`")
     old, new = settings(before, stored), settings(cfg, options)
