@@ -13,23 +13,22 @@ import re
 import shlex
 import sqlite3
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from eltkit.documents import PIECE_CHARS, WHOLE_CHARS, Reading, find_files, read_documents
+from eltkit.outputs import staged_folder
 from eltkit.shards import MOST_SHARD_TOKENS, write_shards
 from eltkit.spool import Spool
 from train_elt import Tokenizer, UserError, read_file, require, train_tokenizer, write_file, write_json
 
 VAL_FRACTION, MOST_VAL_BYTES = 0.05, 2_000_000
 FIXED_TOKENS = 4 + 256  # pad, BOS, EOS and UNK, then the bytes
-STAGING_PREFIX = ".preparing-"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,6 +57,7 @@ def check_arguments(args: argparse.Namespace) -> None:
         value = getattr(args, name)
         require(value is None or low <= value <= high, f"--{name.replace('_', '-')} {value}: give {low} to {high}")
     require(args.separator != "", "--separator is empty: give the text between documents")
+    require(not os.path.ismount(args.out), f"--out {args.out} is a mount point: name a new folder within it")
 
 
 def choose_reading(args: argparse.Namespace, files: Sequence[Path]) -> Reading:
@@ -89,31 +89,6 @@ def fit_tokenizer(documents: Iterable[str], vocab_size: int, sample_bytes: int) 
         pattern = re.compile(f"[{re.escape(''.join(rare))}]+")
         sample = [part for text in sample for part in pattern.split(text)]
     return train_tokenizer(sample, vocab_size)
-
-
-@contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """A hidden folder whose files move to `out` if all goes well. No run can start before the last has moved."""
-
-    def require_empty() -> None:
-        taken = out.exists() and (not out.is_dir() or any(not p.name.startswith(STAGING_PREFIX) for p in out.iterdir()))
-        require(not taken, f"--out {out} is not an empty folder: name a new one")
-
-    require_empty()
-    created = not out.exists()
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=out) as staging:  # `out` may be a disk of its own
-            yield Path(staging)
-            require_empty()
-            for path in sorted(Path(staging).iterdir(), key=lambda path: "_val_" in path.name):
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-                path.rename(out / path.name)
-    finally:
-        if created:
-            with suppress(OSError):  # this removes only a folder that a failure left empty
-                out.rmdir()
 
 
 def progress(phase: str, total_bytes: int) -> tqdm:
@@ -168,7 +143,7 @@ def run(args: argparse.Namespace) -> None:
     if passed_over:
         note("not read (see --glob): " + ", ".join(f"{count} {kind}" for kind, count in passed_over.most_common()))
     given = open_tokenizer(args.tokenizer) if args.tokenizer else None
-    with staged(args.out) as folder:
+    with staged_folder(args.out) as folder:
         try:
             with closing(Spool(folder / "spool")) as spool:
                 collect(spool, files, choose_reading(args, files))

@@ -220,7 +220,7 @@ def test_an_option_out_of_range_is_named(refusal, option):
 def test_a_folder_that_holds_anything_is_left_alone(tmp_path, clean, capsys):
     before = contents(clean)
     assert dispatch([*command(tmp_path, {"a.txt": b"other"}, []), "--out", str(clean)]) == 1
-    assert "is not an empty folder" in capsys.readouterr().err
+    assert "is no empty folder" in capsys.readouterr().err
     assert contents(clean) == before
 
 
