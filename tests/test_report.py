@@ -1,0 +1,272 @@
+import json
+import re
+import shutil
+import time
+from html.parser import HTMLParser
+
+import pytest
+
+from eltkit.cli import dispatch
+from eltkit.report import charts
+
+
+class Page(HTMLParser):
+    """What a reader sees: the rows of tables, and each chart's series or bars under its title."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.source, self.tags, self.rows, self.charts = path.read_text("utf-8"), [], [], {}
+        self.title, self.tag = None, None
+        self.feed(self.source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tag, attributes = tag, dict(attributes)
+        self.tags.append((tag, attributes))
+        if tag == "tr":
+            self.rows.append([])
+        if "data-points" in attributes:
+            self.charts[self.title][attributes["data-name"].strip()] = json.loads(attributes["data-points"])
+
+    def handle_endtag(self, tag):
+        if tag == "tr" and self.title:
+            self.charts[self.title][self.rows[-1][0]] = self.rows[-1][1:]
+        self.title, self.tag = self.title if tag != "figure" else None, None
+
+    def handle_data(self, text):
+        if self.tag == "h3":
+            self.title, self.charts[text] = text, {}
+        elif self.tag in ("th", "td", "input") or (self.tag == "span" and self.tags[-1][1].get("class")):
+            self.rows[-1] += [text] if text.strip() else []
+
+    def row(self, name):
+        return next(row[1:] for row in self.rows if row[0] == name)
+
+    @property
+    def reloads(self):
+        return any("data-reload-seconds" in attributes for _, attributes in self.tags)
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def report(tmp_path):
+    def write(*words):
+        assert dispatch(["report", *map(str, words)]) == 0
+        return Page(tmp_path / "report.html")
+
+    return write
+
+
+def step(number, loss=1.0, **more):
+    row = {"step": number, "seconds": number / 2, "progress": number / 10, "terms": {"teacher": loss}}
+    return json.dumps({"event": "step", **row, **more}) + "\n"
+
+
+def write_run(folder, metrics="", **files):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "metrics.jsonl").write_text(metrics)
+    for name, value in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(value))
+    return folder
+
+
+def test_a_real_runs_curves_are_its_logged_rows(tiny_run, report):
+    rows = [json.loads(line) for line in (tiny_run / "metrics.jsonl").read_text().splitlines()]
+    steps, drawn = [row for row in rows if row["event"] == "step"], report(tiny_run).charts
+    for title, term in {"Teacher's loss": "teacher", "Student's loss": "student", "Distillation": "distill"}.items():
+        assert drawn[title] == {"run": [[row["step"], row["terms"][term]] for row in steps]}
+    keys = {"Learning rate": "lr_scale", "λ": "ilsd_lambda", "Gradient norm": "grad_norm", "Memory": "peak_memory_mb"}
+    for title, key in keys.items():
+        assert drawn[title] == {"run": [[row["step"], row[key]] for row in steps]}
+    assert drawn["Depths"]["run student"] == [[row["step"], row["student_depth"]] for row in steps]
+    assert drawn["Checkpoints"]["run"] == [[steps[-1]["step"], steps[-1]["seconds"]]]
+
+
+def test_a_real_runs_result_is_its_result_json(tiny_run, report):
+    result, page = json.loads((tiny_run / "result.json").read_text()), report(tiny_run)
+    assert page.rows[1][1:3] == ["finished", f"{result['val_bpb']:.4f}"]
+    stages = page.charts["From the float model to the headline"]
+    assert stages["float model"] == [f"{result['pre_quant_bpb']:.4f}"]
+    assert stages["mixer and cache"] == [f"{result['val_bpb']:.4f}", f"{result['val_bpb'] - result['nn_bpb']:+.4f}"]
+    expected = [[1e6 / row["tokens_per_second"], row["bpb"]] for row in result["anytime"].values()]
+    assert page.charts["Quality against latency"]["run"] == expected
+    sizes = {name: int(cells[0].replace(",", "")) for name, cells in page.charts["Where the bytes went"].items()}
+    assert sum(sizes.values()) == result["bytes_total"] and {"code", "embedding", "MLP"} <= set(sizes)
+
+
+def test_the_page_loads_nothing_else(tiny_run, report):
+    page = report(tiny_run)
+    assert [value for _, tag in page.tags for name, value in tag.items() if name in ("src", "href")] == ["data:,"]
+    assert not re.search(r"url\(|@import|https?:", page.source) and not page.reloads
+
+
+def test_only_the_stages_that_ran_are_drawn(tmp_path, report):
+    write_run(tmp_path / "all", result={"quant_bpb": 1.5, "nn_bpb": 1.4, "ttt_bpb": 1.25, "val_bpb": 1.25})
+    assert report("all").charts["From the float model to the headline"] == {
+        "quantized": ["1.5000"],
+        "quantized, sliding": ["1.4000", "-0.1000"],
+        "test-time training": ["1.2500", "-0.1500"],
+    }
+
+
+def test_runs_overlay_under_distinct_names_with_the_knobs_that_differ(tmp_path, report):
+    for folder, seed in ("runs/a/seed", 1), ("runs/b/seed", 2):
+        config = {"config": {"seed": seed, "l_max": 3, "out_dir": folder}, "hashes": {"val": folder}}
+        write_run(tmp_path / folder, step(4, seed), config=config)
+    page = report("runs", "runs/a/seed", "--x", "seconds")
+    assert page.charts["Teacher's loss"] == {"a/seed": [[2, 1]], "b/seed": [[2, 2]]}
+    assert page.rows[-2:] == [["knob", "a/seed", "b/seed"], ["SEED", "1", "2"]]
+    assert "different validation tokens" in page.source
+
+
+def test_a_half_written_last_line_is_left_for_later(tmp_path, report, capsys):
+    for cut in 1, 20, len(step(3)) - 2:
+        page = report(write_run(tmp_path / "a", step(1) + step(2) + step(3)[:cut]))
+        assert page.charts["Teacher's loss"] == {"a": [[1, 1], [2, 1]]}
+        assert page.row("a")[:2] == ["20% trained", "–"]
+    assert not capsys.readouterr().err
+
+
+def test_damaged_files_are_named_and_the_rest_is_drawn(tmp_path, report, capsys):
+    folder = write_run(tmp_path / "a", step(1) + step(2)[:9] + step(3) + "[]\n\n" + step(4))
+    (folder / "model.elt").write_bytes(b"not a model")
+    (folder / "result.json").write_text("{")
+    page, warnings = report(folder), capsys.readouterr().err
+    assert page.charts["Teacher's loss"] == {"a": [[1, 1], [4, 1]]}
+    for text in "left out 2 damaged line(s), from line 2 on", "a: model.elt: ", "result.json is damaged":
+        assert text in page.source and text in warnings
+
+
+def test_a_run_is_drawn_at_every_stage(tmp_path, tiny_run, report):
+    (folder := tmp_path / "a").mkdir()
+    stages = {
+        "no step yet": ["config.json", "train.log"],
+        "exported, no score yet": ["training.json", "model.elt", "metrics.jsonl"],
+        "finished": ["result.json"],
+    }
+    for status, files in stages.items():
+        for name in files:
+            shutil.copy(tiny_run / name, folder)
+        page = report(folder)
+        assert page.row("a")[0] == status
+        assert ("Quality against latency" in page.charts) == (status != "no step yet")
+
+
+def test_a_diverged_loss_is_counted_and_not_drawn(tmp_path, report):
+    page = report(write_run(tmp_path / "a", step(1, 2.0) + step(2, float("inf")) + step(3, float("nan"))))
+    assert page.charts["Teacher's loss"] == {"a": [[1, 2]]} and "Not drawn: 2 NaN or infinite" in page.source
+
+
+def test_a_subset_says_so(tmp_path, report):
+    result = {"val_subset": True, "val_tokens": 5000, "anytime": {"1": {"tokens": 1000}}}
+    source = report(write_run(tmp_path / "a", result=result)).source
+    assert "subset of the validation split, 5,000 targets" in source and "each L cover 1,000 of" in source
+
+
+def test_throughput_is_that_of_each_stretch(tmp_path, report):
+    rows = step(2, tokens_per_second=1000) + step(4, tokens_per_second=600)  # 1000 tokens by 1 s, and 1200 by 2 s
+    assert report(write_run(tmp_path / "a", rows)).charts["Throughput"] == {"a": [[2, 1000], [4, 200]]}
+
+
+def test_layer_grain_weights_are_drawn_by_name(tmp_path, report):
+    rows = "".join(step(n, layer_grain={"embed": 1 / n, "layer0.pass2": n}) for n in (1, 2))
+    drawn = report(write_run(tmp_path / "a", rows)).charts
+    assert drawn["Layer-grain weights"] == {"embed": ["0.500"], "layer0.pass2": ["2.000"]}
+    assert drawn["Layer-grain weights in training"]["a embed"] == [[1, 1], [2, 0.5]]
+
+
+def test_fine_tuning_is_drawn_and_ends_with_its_model(tmp_path, tiny_run, report):
+    folder = write_run(tmp_path / "a", step(1, terms={"kl": 0.1}, rollouts={"reward": 0.5}), config={"finetune": {}})
+    shutil.copy(tiny_run / "model.elt", folder)
+    page = report(folder, "--watch")
+    assert page.row("a")[0] == "finished"
+    assert (page.charts["Reward"], page.charts["Loss term: kl"]) == ({"a": [[1, 0.5]]}, {"a": [[1, 0.1]]})
+
+
+def test_a_record_is_a_run_for_each_seed(tmp_path, tiny_run, report):
+    results = {"7": {"val_bpb": 1.5, "bytes_code": 1000}, "8": {"val_bpb": 1.25, "bytes_code": 2000}}
+    (folder := tmp_path / "best").mkdir()
+    record = {"elt_format": 1, "config": {}, "seed_results": results, "artifact_seed": 8}
+    (folder / "submission.json").write_text(json.dumps(record))
+    (folder / "metrics_seed7.jsonl").write_text(step(1) + '{"event": "score", "label": "quantized", "bpb": 2}\n')
+    shutil.copy(tiny_run / "model.elt", folder)
+    page = report(folder)
+    assert [page.row(f"best/seed{seed}")[1] for seed in results] == ["1.5000", "1.2500"]
+    assert page.charts["Teacher's loss"] == {"best/seed7": [[1, 1]]}
+    assert page.charts["From the float model to the headline"]["quantized"] == ["2.0000"]
+    assert page.charts["Where the bytes went"]["code"][::2] == ["2,000"]  # only the seed whose artifact is kept
+
+
+def test_names_stay_text(tmp_path, report):
+    def tags(name):
+        metrics = step(1, terms={name: 1}, layer_grain={name: 2})
+        write_run(tmp_path / name, metrics, config={"config": {"data_path": f"</script>{name}"}})
+        page = report(name, write_run(tmp_path / "other", config={"config": {"data_path": ""}}))
+        assert page.charts[f"Loss term: {name}"] == {name: [[1, 1]]} and page.row("DATA_PATH") == [f"</script>{name}"]
+        return [(tag, list(attributes)) for tag, attributes in page.tags]
+
+    assert tags("\"'><img src=x onerror=alert(1)> &amp; {{ 7 * 7 }} 模型") == tags("plain")
+
+
+def test_watch_follows_a_run_from_before_its_start_to_its_end(tmp_path, report, monkeypatch):
+    events = [
+        lambda: write_run(tmp_path / "a", step(1) + step(2)[:30]),
+        lambda: write_run(tmp_path / "a", step(1) + step(2) + step(3)),
+        lambda: write_run(tmp_path / "a", step(1) + step(2)),  # resuming forgets the steps after the checkpoint
+        lambda: write_run(tmp_path / "a", step(1) + step(2), result={"val_bpb": 1.25}),
+    ]
+    seen = []
+
+    def sleep(_):
+        page = Page(tmp_path / "report.html")
+        seen.append((page.row("a")[0], page.reloads))
+        events.pop(0)()
+
+    monkeypatch.setattr(time, "sleep", sleep)
+    page = report("a", "--watch")
+    assert seen == [(status, True) for status in ("no step yet", "10% trained", "30% trained", "20% trained")]
+    assert page.row("a")[:2] == ["finished", "1.2500"] and not page.reloads
+
+
+def test_an_interrupted_watch_leaves_a_page_that_does_not_reload(tmp_path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(time, "sleep", interrupt)
+    assert dispatch(["report", str(write_run(tmp_path / "a", step(1))), "--watch"]) == 0
+    assert not Page(tmp_path / "report.html").reloads
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["typo"], "typo holds no run"),
+        (["a", "--out", "a/metrics.jsonl"], "exists and is no report"),
+        (["a", "--out", "no/page.html"], "the folder no does not exist"),
+        (["a", "--watch", "--interval", "0"], "--interval 0.0"),
+    ],
+)
+def test_a_wrong_command_is_refused_and_changes_nothing(tmp_path, capsys, words, message):
+    metrics = write_run(tmp_path / "a", step(1)) / "metrics.jsonl"
+    assert dispatch(["report", *words]) == 1
+    assert message in capsys.readouterr().err
+    assert metrics.read_text() == step(1) and not (tmp_path / "report.html").exists()
+
+
+def test_thinning_keeps_the_ends_and_every_spike():
+    points = [(x, {7777: 50, 12345: -50}.get(x, x % 3)) for x in range(20_000)]
+    kept = charts.thin(points)
+    assert len(kept) <= charts.MOST_POINTS + 2 and kept == sorted(kept)
+    assert {points[0], points[7777], points[12345], points[-1]} <= set(kept)
+
+
+@pytest.mark.parametrize("values", [[0], [3, 3], [1, 2], [1.0801, 1.0803], [-0.4, 0.3], [5e6, 7.7e6], [1e-9, 1e30]])
+def test_an_axis_holds_its_values_and_its_ticks_are_where_they_say(values):
+    axis = charts.Axis.around(values, 0, 100)
+    assert all(0 <= axis.place(value) <= 100 for value in values) and 1 <= len(axis.ticks) <= 7
+    for at, label in axis.ticks:
+        number, unit = re.fullmatch("(.*?)([kMG]?)", label).groups()
+        assert axis.place(float(number) * {"": 1, "k": 1e3, "M": 1e6, "G": 1e9}[unit]) == pytest.approx(at, abs=0.011)
