@@ -104,6 +104,7 @@ def write_record(out: Path, work: Path, submission: Mapping[str, Any]) -> None:
     for seed in submission["seeds"]:
         files[sub.log_name(seed)] = work / f"seed{seed}" / "train.log"
         files[sub.schedule_name(seed)] = work / f"seed{seed}" / "schedule.json"
+        files[f"metrics_seed{seed}.jsonl"] = work / f"seed{seed}" / "metrics.jsonl"
     inside = out.resolve().is_relative_to(Path.cwd())
     place = out.resolve().relative_to(Path.cwd()) if inside else RECORDS / out.name
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as temporary:

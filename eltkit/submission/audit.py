@@ -109,7 +109,9 @@ def check_headline(record: Path, submission: Submission) -> Iterator[Finding]:
     first, *others = results.values()
     shared = "hashes", "val_tokens", "val_bytes"
     problems += [f"the seeds differ in {key}" for key in shared if any(run[key] != first[key] for run in others)]
-    yield judge("headline", problems, f"val_bpb {submission['val_bpb']:.6f} is the mean of all {len(results)} seeds")
+    yield judge(
+        "headline", problems, f"val_bpb {submission['val_bpb']:.6f} is the mean over seeds {', '.join(results)}"
+    )
 
 
 def check_script(record: Path, submission: Submission) -> Iterator[Finding]:

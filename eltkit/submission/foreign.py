@@ -17,15 +17,17 @@ from eltkit.submission.findings import FAIL, OK, SKIP, Finding, guarded, judge, 
 WHOLE_SPLITS = {62_021_632, 62_021_845, 40_540_160}
 TOTAL_BYTES = r"Total submission size[^:\n]*: *# bytes"
 FINAL = r"^(?!\s*step)[^\n]*?\b{}[:=] *#"  # validation during training is no result
-ONLY_RUN = "train.log"
+MAIN_LOG = "train.log"
 
-Logs = Mapping[str, str]  # each under its label: "seed 42", or ONLY_RUN
+Logs = Mapping[str, str]  # each under its label: "seed 42", or MAIN_LOG
 
 
 def read_logs(record: Path) -> Logs:
     named = (re.fullmatch(r"train_seed_?(\d+)\.(?:log|txt)", path.name) for path in sorted(record.iterdir()))
     logs = {f"seed {match[1]}": read_log(record / match[0]) for match in named if match}
-    return logs or ({ONLY_RUN: read_log(record / ONLY_RUN)} if (record / ONLY_RUN).is_file() else {})
+    if (record / MAIN_LOG).is_file() and (log := read_log(record / MAIN_LOG)) not in logs.values():
+        logs[MAIN_LOG] = log
+    return logs
 
 
 def seed_claims(submission: Submission) -> dict[str, Mapping[str, Any]]:
@@ -58,14 +60,14 @@ def limits_of(record: Path, submission: Submission) -> Limits:
 
 
 def check_logs(record: Path, submission: Submission, logs: Logs) -> Iterator[Finding]:
-    claims = seed_claims(submission) or ({ONLY_RUN: submission} if ONLY_RUN in logs else {})
+    claims = seed_claims(submission) or ({MAIN_LOG: submission} if list(logs) == [MAIN_LOG] else {})
     for label, claim in claims.items():
         log = logs.get(label, "")
         if not logged(FINAL.format("val_bpb"), log):
             yield Finding(SKIP, f"{label} log", "no log with a usual name has a final val_bpb")
             continue
         stated = [key for key in ("val_bpb", "val_loss") if claim.get(key) and logged(FINAL.format(key), log)]
-        if label == ONLY_RUN and isinstance(submission.get("seeds"), list) and len(submission["seeds"]) > 1:
+        if label == MAIN_LOG and isinstance(submission.get("seeds"), list) and len(submission["seeds"]) > 1:
             yield Finding(SKIP, f"{label} log", "one log stands for several seeds")
             continue
         problems = [
@@ -82,7 +84,8 @@ def check_logs(record: Path, submission: Submission, logs: Logs) -> Iterator[Fin
 
 def check_headline(record: Path, submission: Submission, logs: Logs) -> Iterator[Finding]:
     scores = {label: Decimal(each["val_bpb"]) for label, each in seed_claims(submission).items() if "val_bpb" in each}
-    scores = scores or last_of_each(FINAL.format("val_bpb"), {k: log for k, log in logs.items() if k != ONLY_RUN})
+    if not scores and len(logs) > 1:
+        scores = last_of_each(FINAL.format("val_bpb"), logs)
     if not scores or not submission.get("val_bpb"):
         yield Finding(SKIP, "headline", "there is no val_bpb, or no score for each seed")
         return
@@ -92,6 +95,8 @@ def check_headline(record: Path, submission: Submission, logs: Logs) -> Iterator
         yield Finding(OK, "headline", f"val_bpb {claimed} is the mean of {len(values)} seeds")
     elif single := [label for label, score in scores.items() if among(claimed, [score])]:
         yield Finding(OK, "headline", f"val_bpb {claimed} is that of {single[0]} alone; the mean is {mean}")
+    elif any(among(claimed, logged(FINAL.format("val_bpb"), log)) for log in logs.values()):
+        yield Finding(OK, "headline", f"val_bpb {claimed} is one log's earlier score; their last ones average {mean}")
     else:
         yield Finding(FAIL, "headline", f"val_bpb is {claimed}, and the mean of {len(values)} seeds is {mean}")
     if len(values) > 1 and (spread := submission.get("val_bpb_std") or submission.get("std_bpb")):

@@ -103,6 +103,8 @@ def readme(submission: Submission, place: str) -> str:
     depths = {
         loops: sum(run["bpb_by_loops"][loops] for run in results) / len(results) for loops in first["bpb_by_loops"]
     }
+    sample = submission["config"]["anytime_max_tokens"]
+    subset = f" on the first {sample:,} targets" if 0 < sample < first["val_tokens"] else ""
     versions = ", ".join(f"{name} {version}" for name, version in first["versions"].items())
     launcher = f"torchrun --standalone --nproc_per_node={ranks}" if ranks > 1 else "python"
     data = "" if submission["data"]["kind"] == DEMO else ' DATA_PATH="$SHARDS"'
@@ -111,6 +113,7 @@ def readme(submission: Submission, place: str) -> str:
         "`train_elt.py`": "its readable source",
         "`model.elt`": f"the artifact of seed {submission['artifact_seed']}, the first to run",
         "`train_seed*.log`, `schedule_seed*.json`": "each seed's log, and the schedule that `REPLAY` follows",
+        "`metrics_seed*.jsonl`": "the curves that `elt report` draws",
         "`submission.json`": "every figure and setting, with the hashes of the data and the artifacts",
     }
     paragraphs = [
@@ -118,9 +121,9 @@ def readme(submission: Submission, place: str) -> str:
         sentence,
         plain(submission["note"]),
         "\n".join(rows),
-        "The network alone, by passes through the looped layers (mean of the seeds):",
+        f"The network alone{subset}, by passes through the looped layers (mean of the seeds):",
         "\n".join(table(["L", *depths], [["bpb", *(f"{bpb:.4f}" for bpb in depths.values())]])),
-        f"Track `{submission['track']}`, {submission['date']}. The model has {first['parameters']:,} parameters and was "
+        f"Track `{submission['track']}`, {submission['date']}. The model has {first['parameters']:,} parameters, "
         f"trained in {first['precision'].removeprefix('torch.')}. Hardware: {plain(submission['hardware'])}. "
         f"Versions: {versions}. Each seed is this command, which runs from inside this folder too:",
         commands(f"{settings_of(submission)} SEED={submission['artifact_seed']}{data} {launcher} train_gpt.py"),
