@@ -26,7 +26,7 @@ def flops_per_token(model: Model, loops: int) -> float:
     shape, total = model.shape, model.embed.weight.numel()
     for layer, block in enumerate(model.blocks):
         window = min(shape.short_window if layer in shape.short_layers else shape.window, shape.train_seq_len)
-        keys = window - window * (window - 1) / 2 / shape.train_seq_len
+        keys = window - window * (window - 1) / 2 / shape.train_seq_len if block.attention else 0
         weights = sum(module.weight.numel() for module in block.modules() if isinstance(module, Linear))
         total += (weights + 2 * keys * shape.model_dim) * (loops if layer in model.core else 1)
     return 6 * total
