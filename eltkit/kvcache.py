@@ -10,6 +10,8 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +21,17 @@ from train_elt import Context, Model, followers, rotary_tables
 
 MOST_REWOUND = 64  # positions that can always be taken back
 MOST_FED = 256  # positions in one pass, which bounds the attention's mask and scores
+
+
+@contextmanager
+def decoding(model: Model) -> Iterator[None]:
+    """No gradients, and no compiler, which would build a graph for every length."""
+    saved, model.compiles, model.recomputes = (model.compiles, model.recomputes), False, False
+    try:
+        with torch.inference_mode():
+            yield
+    finally:
+        model.compiles, model.recomputes = saved
 
 
 class Tape:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import argparse
 import codecs
+import itertools
 import json
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from eltkit.kvcache import Cache
+from eltkit.kvcache import MOST_REWOUND, Cache, decoding
 from eltkit.runs import Run, open_run
+from eltkit.speculative import speculate
 from train_elt import Model, Tokenizer, UserError, require
 
 
@@ -25,11 +26,16 @@ class Sampling:
     temperature: float = 1.0  # 0: always the likeliest token
     top_k: int = 0  # 0: no limit
     top_p: float = 1.0
+    lookahead: int = 0  # greedy only: tokens drafted at L = 1 and then checked together, which changes only the speed
 
     def __post_init__(self) -> None:
         require(0 <= self.temperature < math.inf, f"a temperature of {self.temperature} is impossible: give 0 or more")
         require(self.top_k >= 0, f"a top-k of {self.top_k} is impossible: give a count, or 0 for no limit")
         require(0 < self.top_p <= 1, f"a top-p of {self.top_p} is impossible: give more than 0 and at most 1")
+        require(0 <= self.lookahead <= MOST_REWOUND, f"a lookahead is 0 to {MOST_REWOUND}, not {self.lookahead}")
+        require(
+            not (self.lookahead and self.temperature), "a lookahead needs greedy decoding: set the temperature to 0"
+        )
 
     def draw(self, logits: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """A token [B] for each row of logits [B, V]."""
@@ -48,17 +54,6 @@ class Sampling:
 
 
 UNCHANGED, GREEDY = Sampling(), Sampling(temperature=0)
-
-
-@contextmanager
-def decoding(model: Model) -> Iterator[None]:
-    """No gradients, and no compiler, which would build a graph for every length."""
-    saved, model.compiles, model.recomputes = (model.compiles, model.recomputes), False, False
-    try:
-        with torch.inference_mode():
-            yield
-    finally:
-        model.compiles, model.recomputes = saved
 
 
 def read_prompts(cache: Cache, prompts: Sequence[Sequence[int]]) -> Tensor:
@@ -82,13 +77,21 @@ def stream_tokens(
     generator: torch.Generator | None = None,
     stop: int | None = None,
 ) -> Iterator[dict[int, int]]:
-    """At each step, the new token of every row that has not yet drawn `stop`, by the row's index in `prompts`."""
+    """Each step's new tokens, by their row's index in `prompts`. A row ends once it has drawn `stop`."""
     vocab_size = model.shape.vocab_size
     require(loops >= 0, f"{loops} passes are impossible: give at least 1, or 0 for L_MAX")
     require(loops <= 1 or model.shape.l_max > 1, "this model is flat (L_MAX=1), so it has only one pass")
     require(max_tokens >= 0, f"{max_tokens} new tokens are impossible: give 0 or more")
     require(all(map(len, prompts)), "a prompt needs at least one token, such as BOS")
     require(all(0 <= t < vocab_size for p in prompts for t in p), f"a prompt has a token outside 0 to {vocab_size - 1}")
+    if sampling.lookahead:  # drafts hold for different lengths, so rows cannot share a pass
+        for row, prompt in enumerate(prompts):
+            rounds = speculate(model, prompt, loops, sampling.lookahead)
+            for token in itertools.islice(itertools.chain.from_iterable(rounds), max_tokens):
+                yield {row: token}
+                if token == stop:
+                    break
+        return
     cache, live, tokens = Cache(model, loops), list(range(len(prompts))), None
     for _ in range(max_tokens):
         if not live:
@@ -97,7 +100,7 @@ def stream_tokens(
             hidden = read_prompts(cache, prompts) if tokens is None else cache.feed(tokens[:, None])[:, 0]
             tokens = sampling.draw(model.logits(hidden), generator)
             step = dict(zip(live, tokens.tolist(), strict=True))
-            if stop in step.values():
+            if stop is not None and stop in step.values():
                 going = (tokens != stop).nonzero()[:, 0]
                 cache.select(going)
                 live, tokens = [row for row in live if step[row] != stop], tokens[going]
@@ -186,6 +189,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")
     parser.add_argument("--top-k", type=int, default=0, metavar="K", help="draw from the K likeliest tokens")
     parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="draw from the likeliest that sum to P")
+    parser.add_argument("--lookahead", type=int, default=0, metavar="K", help="when greedy, draft K tokens at L = 1")
     parser.add_argument("--seed", type=int, help="makes the output repeatable (default: a fresh one)")
     parser.add_argument("--samples", type=int, default=1, metavar="N", help="continuations of each prompt (default: 1)")
     parser.add_argument("--json", action="store_true", help='print {"prompt": ..., "completion": ...} lines')
@@ -195,7 +199,7 @@ def run(args: argparse.Namespace) -> None:
     require(args.samples > 0, f"--samples {args.samples} is impossible: give at least 1")
     require(args.loops is None or args.loops > 0, f"--loops {args.loops} is impossible: give at least 1")
     prompts = [prompt for prompt in args.prompt or [""] for _ in range(args.samples)]
-    sampling = Sampling(args.temperature, args.top_k, args.top_p)
+    sampling = Sampling(args.temperature, args.top_k, args.top_p, args.lookahead)
     options = {"loops": args.loops or 0, "sampling": sampling, "seed": args.seed}
     opened = open_run(args.run)
     if len(prompts) == 1 and not args.json:

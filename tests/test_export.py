@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import EVERY_PIECE, random_model
+from test_sample import restless_model
 
 pytest.importorskip("safetensors")
 
@@ -44,7 +44,7 @@ def run_without_project(folder, *command):
 @pytest.fixture(scope="module")
 def run(tiny_run):
     run = open_run(tiny_run)
-    model = random_model(**EVERY_PIECE, attn_window=12, vocab_size=run.tokenizer.size)
+    model = restless_model(vocab_size=run.tokenizer.size)
     return dataclasses.replace(run, model=model, cfg=dataclasses.replace(run.cfg, **dataclasses.asdict(model.shape)))
 
 

@@ -1,6 +1,7 @@
 """Drawing tokens, batches, streamed text and `elt sample`."""
 
 import dataclasses
+import itertools
 import json
 
 import pytest
@@ -11,14 +12,23 @@ from eltkit import sample
 from eltkit.cli import dispatch
 from eltkit.runs import open_run
 from eltkit.sample import GREEDY, Sampling, complete, generate, stream_text, stream_tokens
+from eltkit.speculative import speculate
 from train_elt import UserError
 
 PROMPTS = [[1, 7, 9, 200, 31, 8, 8, 40, 41, 42], [1], [5, 6, 7], [1]]
 
 
+def restless_model(**fields):
+    """Its layers outweigh its embedding. Otherwise greedy decoding would only repeat the last token."""
+    model = random_model(**EVERY_PIECE, attn_window=12, **fields)
+    for block in model.blocks:
+        block.scales[0].mul_(8)
+    return model
+
+
 @pytest.fixture(scope="module")
 def model():
-    return random_model(**EVERY_PIECE, attn_window=12)
+    return restless_model()
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +72,7 @@ def test_tokens_are_drawn_in_the_right_proportions(sampling, weights):
 @pytest.mark.parametrize("loops", [1, 3])
 def test_a_greedy_batch_equals_uncached_decoding_of_each_prompt(model, loops):
     expected = [uncached_greedy(model, prompt, 8, loops) for prompt in PROMPTS]
+    assert len(set(expected[0])) > 3
     assert generate(model, PROMPTS, 8, loops=loops, sampling=GREEDY) == expected
 
 
@@ -71,6 +82,25 @@ def test_a_row_ends_with_its_stop_token_and_the_others_go_on(model):
     expected = [row[: row.index(stop) + 1] if stop in row else row for row in whole]
     assert len({len(row) for row in expected}) > 1
     assert generate(model, PROMPTS, 10, sampling=GREEDY, stop=stop) == expected
+
+
+@pytest.mark.parametrize("lookahead", [1, 4])
+def test_speculation_gives_the_greedy_tokens(model, lookahead):
+    rounds = list(itertools.islice(speculate(model, PROMPTS[0], 0, lookahead), 20))
+    assert len(set(map(len, rounds))) > 1, "some drafts must hold and some must fail"
+    tokens = list(itertools.chain(*rounds))
+    assert [tokens] == generate(model, PROMPTS[:1], len(tokens), sampling=GREEDY)
+    options = {"loops": 2, "stop": generate(model, PROMPTS[:1], 4, loops=2, sampling=GREEDY)[0][-1]}
+    expected = generate(model, PROMPTS[:3], 7, sampling=GREEDY, **options)
+    assert generate(model, PROMPTS[:3], 7, sampling=Sampling(0, lookahead=lookahead), **options) == expected
+
+
+def test_the_benchmark_compares_equal_tokens(tiny_run, capsys):
+    assert dispatch(["bench", "sample", "--run", str(tiny_run), "--tokens", "6", "--batch", "2"]) == 0
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
+    assert {row[0]: row[-1] for row in rows[1:] if row[1] == "3"} == {
+        f"| {name}": "100.0% |" for name in ("uncached", "cached", "lookahead 2", "lookahead 4", "lookahead 8")
+    }
 
 
 def test_the_generator_alone_decides_the_draws(model):
@@ -128,6 +158,8 @@ def test_the_command_prints_what_python_returns(tiny_run, run, capsys):
         ("--temperature=nan", "temperature"),
         ("--top-p=0", "top-p"),
         ("--top-k=-1", "top-k"),
+        ("--lookahead=4", "greedy"),
+        ("--lookahead=65", "0 to 64"),
         ("--loops=0", "--loops"),
         ("--samples=0", "--samples"),
         ("--max-tokens=-1", "new tokens"),
