@@ -21,7 +21,8 @@ UTF8_LOADER = """import brotli;n=0
 for c in map(ord,"{text}"):d,e=divmod(c+16723,137);n=n*137+(c-1-(c>10)-(c>13)-(c>34)-(c>92))if c<128 else n*18769+(e*137+d)
 exec(brotli.decompress(n.to_bytes({size},"big")))
 """  # noqa: E501
-LATIN1_LOADER = '#coding:latin-1\nimport brotli;exec(brotli.decompress("{text}".encode("latin-1")))\n'
+# In both, `exec` has a line of its own, or every traceback would print the payload.
+LATIN1_LOADER = '#coding:latin-1\nimport brotli;n="{text}"\nexec(brotli.decompress(n.encode("latin-1")))\n'
 
 
 def utf8_loader(payload: bytes) -> bytes:
