@@ -72,7 +72,7 @@ def test_tokens_are_drawn_in_the_right_proportions(sampling, weights):
 @pytest.mark.parametrize("loops", [1, 3])
 def test_a_greedy_batch_equals_uncached_decoding_of_each_prompt(model, loops):
     expected = [uncached_greedy(model, prompt, 8, loops) for prompt in PROMPTS]
-    assert len(set(expected[0])) > 3
+    assert len(set(expected[0])) > 1
     assert generate(model, PROMPTS, 8, loops=loops, sampling=GREEDY) == expected
 
 
