@@ -66,17 +66,20 @@ AWKWARD_C = r"""
 #define LIMIT (3)  // a constant that looks like a function
 #define ADD(amount) \
     (running += (amount))
+#define EACH(index) _Pragma("GCC unroll 1") for (int index = 0; index < LIMIT; index++)
 enum { FIRST = 1, SECOND };
 typedef struct { int32_t first, second; } Pair;
 typedef float Wide __attribute__((vector_size(16), may_alias));
 static int counter;
-static int twice(int value) { return value + +value - -counter++; }
+typedef int (*Rows)[2];
+static __attribute__((noinline)) int twice(int value) { return value + +value - -counter++; }
 int exported(int *pointer, Pair pair) {
     int running = LIMIT / *pointer; /* not the start of a comment */
 #ifdef NOT_DEFINED
     running = 0;
 #endif
     ADD(twice(pair.second) + strlen("two  spaces // kept") + ' ' + SECOND + 0xE + 1);
+    EACH(step) running += ((Rows)pointer)[step][1];
     return running + (running < INT32_MAX) + sizeof(Wide);
 }
 """

@@ -10,6 +10,7 @@ TOKEN = re.compile(
     rf"{LITERAL}|\.?\d(?:[eEpP][+-]|[\w.])*|\w+|<<=|>>=|\.\.\.|->|\+\+|--|<<|>>|&&|\|\||##|[-+*/%&|^<>=!]=|/[*/]|\S"
 )
 NAME = re.compile(r"[A-Za-z_]\w*")
+TYPE_NAME = re.compile(r"[A-Z][a-z]\w*")  # the script's style, and no system header's
 RESERVED = frozenset(
     """auto bool break case char const continue default do double else enum extern false float for goto if inline int
     long register restrict return short signed sizeof static struct switch true typedef union unsigned void volatile
@@ -70,8 +71,10 @@ def classify(units: list[list[str]]) -> tuple[set[str], set[str]]:
                     (defined if "static" in unit[: unit.index("{")] else kept).add(token)
     for unit in units:
         for token, following in zip(unit, [*unit[1:], ""], strict=False):
-            from_header = following == "(" or token.isupper() or token.endswith("_t") or token.startswith("_")
-            if from_header and token not in defined and not (token in wide and token.istitle()):
+            from_header = following == "(" or token.isupper() or token.endswith("_t")
+            if TYPE_NAME.fullmatch(token):
+                wide.add(token)
+            elif token.startswith("_") or (from_header and token not in defined):
                 kept.add(token)
     return kept, wide | defined
 
