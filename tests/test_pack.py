@@ -71,6 +71,7 @@ enum { FIRST = 1, SECOND };
 typedef struct { int32_t first, second; } Pair;
 typedef float Wide __attribute__((vector_size(16), may_alias));
 static int counter;
+const int exported_size = sizeof(Pair), exported_table[SECOND] = {FIRST};
 typedef int (*Rows)[2];
 static __attribute__((noinline)) int twice(int value) { return value + +value - -counter++; }
 int exported(int *pointer, Pair pair) {

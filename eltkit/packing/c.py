@@ -62,13 +62,16 @@ def classify(units: list[list[str]]) -> tuple[set[str], set[str]]:
             wide.update([name, *NAME.findall(body)])
         for body in re.findall(r"\benum (?:\w+ )?\{(.*?)\}", text):
             defined.update(re.findall(r"(?:^|,) (\w+)", body))
-        depth = 0
+        head = unit[: unit.index("{")] if "{" in unit else unit
+        depth, exported = 0, not {"static", "typedef", "\n#define "} & set(head)
         for token, following in zip(unit, unit[1:], strict=False):
             depth += (token in ("{", "(")) - (token in ("}", ")"))
             if depth == 0:
                 wide.add(token)
-                if following == "(" and is_function(unit):
-                    (defined if "static" in unit[: unit.index("{")] else kept).add(token)
+                if exported and token.islower():  # Python finds it by name
+                    kept.add(token)
+                elif following == "(" and is_function(unit):
+                    defined.add(token)
     for unit in units:
         for token, following in zip(unit, [*unit[1:], ""], strict=False):
             from_header = following == "(" or token.isupper() or token.endswith("_t")
