@@ -14,10 +14,11 @@ import train_elt as elt
 BOS = 1
 PLAIN = dict(
     vocab_size=20, bos_id=BOS, num_layers=3, model_dim=16, num_heads=2, num_kv_heads=1, rope_dims=4, loop_start=1,
-    loop_end=1, l_max=2, train_seq_len=16, attn_window=0, short_layers=(), key_shift_layers=(), xsa_last_n=0,
+    loop_end=1, l_max=2, train_seq_len=16, attn_window=0, short_layers=(), mlp_only_layers=(), xsa_last_n=0,
     parallel_start=-1, unet="off", logit_softcap=0.0, leaky_slope=0.5, rope_base=10000.0, bigram_vocab_size=0,
+    ngram_heads=(),
 ) | {name: False for name in elt.SHAPE_KNOBS if isinstance(elt.KNOBS[name].default, bool)}  # fmt: skip
-FULL = PLAIN | EVERY_PIECE | dict(l_max=3, key_shift_layers=(1,), reinject=True, ln_scale=True)
+FULL = PLAIN | EVERY_PIECE | dict(l_max=3, reinject=True, ln_scale=True)
 
 
 def text(rows, length, seed=0):
@@ -116,6 +117,34 @@ def test_a_bigram_embedding_depends_on_exactly_two_tokens():
     assert (last[0] - last[2]).abs().max() > 1e-3
 
 
+def plain_followers(orders, row, window):
+    """For one row, each position's heads: a search back through its document."""
+    for t in range(len(row)):
+        opened, heads = max([0] + [i for i in range(t + 1) if row[i] == BOS]), []
+        for n in sorted(set(orders)):
+            ends = range(t - 1, max(opened + n - 2, t - window), -1)
+            found = [row[end + 1] for end in ends if row[end - n + 1 : end + 1] == row[t - n + 1 : t + 1]]
+            heads += (found + [-1] * len(orders))[: orders.count(n)]
+        yield heads
+
+
+@pytest.mark.parametrize("orders", [(1,), (1, 1, 1, 2, 2, 3, 5), (4, 2, 4, 9)])
+@pytest.mark.parametrize("length, window", [(1, 4), (3, 1), (90, 6), (90, 200)])
+def test_ngram_heads_find_what_a_plain_search_finds(orders, length, window):
+    torch.manual_seed(length)
+    tokens = torch.tensor([0, 65535, BOS])[torch.multinomial(torch.tensor([20.0, 10, 1]), 3 * length, True)].view(3, -1)
+    shape = tiny_config(**PLAIN | dict(ngram_heads=orders, doc_attention=True))
+    expected = [list(plain_followers(orders, row, window)) for row in tokens.tolist()]
+    assert elt.Context(shape, tokens, window).followers.tolist() == expected
+
+
+def test_an_ngram_head_raises_the_token_that_it_found_and_does_nothing_without_one():
+    plain, tokens = random_model(**PLAIN), torch.tensor([[2, 3, 4, 5, 2]])
+    model = sibling(plain, ngram_heads=(1,))
+    gain = logits(model, tokens)[0] - logits(plain, tokens)[0]
+    assert not gain[:4].any() and gain[4].argmax() == 3
+
+
 def test_logits_are_tied_and_capped():
     model, hidden = random_model(**PLAIN | dict(logit_softcap=0.5)), torch.randn(5, 16)
     assert_close(model.logits(hidden), 0.5 * torch.tanh(elt.norm(hidden) @ model.embed.weight.T / 0.5))
@@ -174,8 +203,8 @@ def test_layer_grain_weighs_what_each_layer_and_pass_added():
 
 OTHER_VALUES = dict(
     leaky_slope=0.0, loop_start=0, loop_end=2, l_max=3, attn_window=5, short_window=2, short_layers=(), rope_dims=0,
-    rope_base=10.0, key_shift_layers=(1,), xsa_last_n=1, parallel_start=2, unet="gated", bigram_vocab_size=64,
-    logit_softcap=1.0,
+    rope_base=10.0, mlp_only_layers=(1,), xsa_last_n=1, parallel_start=2, unet="gated", bigram_vocab_size=64,
+    logit_softcap=1.0, ngram_heads=(1, 2),
 ) | {name: True for name, value in PLAIN.items() if value is False}  # fmt: skip
 
 

@@ -167,7 +167,7 @@ def test_a_timed_run_that_failed_in_export_takes_no_further_step_and_may_get_ano
 
 
 def test_what_an_error_in_scoring_advises_can_be_done_on_resume(tmp_path, data):
-    knobs = dict(TTT_ENABLED=1, TTT_OPTIMIZER="sgd", TTT_CHUNK_TOKENS=1, TTT_EPOCHS=3, RESUME=1)
+    knobs = dict(TTT_ENABLED=1, TTT_OPTIMIZER="sgd", TTT_CHUNK_TOKENS=100, TTT_EPOCHS=3, RESUME=1)
     with pytest.raises(elt.UserError, match="lower TTT_LR"):
         run_small(tmp_path, data, **knobs, TTT_LR=1e38)
     assert run_small(tmp_path, data, **knobs, TTT_LR=1e-3)["config"]["ttt_lr"] == 1e-3

@@ -18,9 +18,9 @@ PIECES = [b"", b"", b"a", b"ab", b" ", *(bytes(range(65 + 8 * i, 73 + 8 * i)) fo
 TOKENIZER, V = SimpleNamespace(pieces=PIECES, bos_id=1), len(PIECES)
 SMALL = dict(
     vocab_size=V, num_layers=1, model_dim=8, num_heads=1, num_kv_heads=1, rope_dims=4, loop_start=0, loop_end=0,
-    l_max=2, short_layers=(), key_shift_layers=(), train_seq_len=4, attn_window=0, eval_stride=0, doc_attention=False,
-    ppm_enabled=False, cache_enabled=False, ttt_enabled=False, ppm_memory_mb=1, ttt_chunk_tokens=1, ttt_epochs=1,
-    ttt_optimizer="sgd", ttt_lr=0.1,
+    l_max=2, short_layers=(), mlp_only_layers=(), train_seq_len=4, attn_window=0, eval_stride=0, doc_attention=False,
+    ppm_enabled=False, cache_enabled=False, ttt_enabled=False, ppm_memory_mb=1, ttt_chunk_tokens=28, ttt_epochs=1,
+    ttt_optimizer="sgd", ttt_lr=0.1, ngram_heads=(1, 1, 2),
 )  # fmt: skip
 SWITCHES = ("ppm_enabled", "cache_enabled", "ttt_enabled")
 every_scorer = pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_a_neutral_mixer_equals_the_network():
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 def test_with_a_huge_rate_the_first_chunk_scores_as_without_ttt(optimizer):
-    model, chunk = random_model(**SMALL), 4 * elt.CARRIED_WINDOWS
+    model, chunk = random_model(**SMALL), 4 + 28  # a window and TTT_CHUNK_TOKENS
     weights = flat(model.parameters())
     taught, plain = (
         scorer(model, ttt_enabled=True, ttt_lr=10.0, ttt_optimizer=optimizer)(PATTERN),
@@ -133,7 +133,9 @@ def test_each_target_is_scored_once_from_its_own_window(stride):
 
 
 def test_with_one_layer_carried_keys_equal_a_stride_of_one():
-    model = random_model(**SMALL | dict(l_max=1, smear_gate=False, token_shift=False, bigram_vocab_size=0))
+    model = random_model(
+        **SMALL | dict(l_max=1, smear_gate=False, token_shift=False, bigram_vocab_size=0, ngram_heads=())
+    )
     assert scorer(model, l_max=1)(PATTERN) == pytest.approx(scorer(model, l_max=1, eval_stride=1)(PATTERN), abs=1e-4)
 
 
@@ -145,7 +147,7 @@ def test_the_padded_batches_of_a_compiled_model_score_the_same():
 
 
 def test_editing_one_isolated_document_leaves_the_next_alone():
-    score = scorer(doc_attention=True, smear_gate=True, bigram_vocab_size=64, key_shift_layers=(0,))
+    score = scorer(doc_attention=True, smear_gate=True, bigram_vocab_size=64, token_shift=True)
     edited = np.concatenate([PATTERN[:1], PATTERN[22:0:-1], PATTERN[23:]])
     assert np.array_equal(score(edited)[23:], score(PATTERN)[23:])
 
@@ -217,7 +219,7 @@ def test_an_artifact_alone_scores_the_same_and_a_subset_says_so(rescore, tmp_pat
 
 
 def test_every_scorer_has_one_denominator_and_one_network_score(rescore):
-    stride = dict(EVAL_STRIDE=32, TTT_CHUNK_TOKENS=100, VAL_MAX_TOKENS=200)
+    stride = dict(EVAL_SEQ_LEN=64, EVAL_STRIDE=32, TTT_CHUNK_TOKENS=100, VAL_MAX_TOKENS=200)
     plain = rescore(**stride)
     full = rescore(**stride, PPM_ENABLED=1, CACHE_ENABLED=1, TTT_ENABLED=1, PPM_SPREAD=1, ANYTIME_MAX_TOKENS=50)
     for key in "val_tokens", "val_bytes", "nn_bpb", "quant_bpb":

@@ -31,6 +31,7 @@ from eltkit.runs import SCRIPT, clean_environment
 
 # Passes of two rows, so that ranks accumulate and pad; and every scorer, over several rounds.
 KNOBS = dict(MICRO_BATCH_TOKENS=32, PPM_ENABLED=1, CACHE_ENABLED=1, TTT_ENABLED=1, TTT_CHUNK_TOKENS=200, SAVE_NLL=1)
+KNOBS |= dict(NGRAM_HEADS="1,2", MLP_ONLY_LAYERS=0, HEAD_GAIN=1, TOKEN_SHIFT=1, DOC_ATTENTION=1)  # as in `cpu`
 
 
 @pytest.fixture(scope="module")

@@ -156,7 +156,7 @@ def test_warming_up_leaves_no_trace(tmp_path, data):
 
 @pytest.mark.parametrize("knobs", [{}, dict(ILSD_FLOOR_WEIGHT=0.1, ACTIVATION_CHECKPOINTING=1)])
 def test_nothing_compiles_once_the_clock_runs(knobs, tmp_path, data):
-    knobs |= dict(ITERATIONS=8, ENABLE_LOOPING_AT=0.3, MICRO_BATCH_TOKENS=48, DOC_ATTENTION=1, KEY_SHIFT_LAYERS="")
+    knobs |= dict(ITERATIONS=8, ENABLE_LOOPING_AT=0.3, MICRO_BATCH_TOKENS=48, DOC_ATTENTION=1, NGRAM_HEADS="1,2")
     with quick_compiler():
         graphs = elt.graphs_compiled()
         trainer = trained(tmp_path / "compiled", data, **knobs, COMPILE=1)
