@@ -1,4 +1,4 @@
-"""The `elt` command line. A command's module is imported only when it is chosen, so `elt --help` never waits for torch."""
+"""The `elt` command. A command's module is imported only when it is chosen, so `--help` never waits for torch."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and their models are tiny
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-from support import run_tiny, write_corpus  # noqa: E402
+from support import run_tiny, write_corpus
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,6 @@
 """Run every phase at the challenge's shape on the GPUs present, and write a JSON report.
 
-It uses FineWeb if `make data` has fetched it, and otherwise the demo corpus, which times the same but scores nothing real.
+It uses FineWeb if `make data` has fetched it. Otherwise it uses the demo corpus, whose score means nothing.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ CHALLENGE_TARGETS, CHALLENGE_GPUS = 40_540_160, 8
 
 def flops_per_token(model: Model, loops: int) -> float:
     """Of the teacher's forward and backward passes. Attention counts as causal over its window, documents aside."""
-    shape, total = model.shape, model.embed.weight.numel()
+    shape, total = model.shape, float(model.embed.weight.numel())
     for layer, block in enumerate(model.blocks):
         window = min(shape.short_window if layer in shape.short_layers else shape.window, shape.train_seq_len)
         keys = window - window * (window - 1) / 2 / shape.train_seq_len if block.attention else 0
