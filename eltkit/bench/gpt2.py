@@ -1,6 +1,6 @@
 """GPT-2 as the network under the mixer: it is about as strong as a top record, and anyone can download it."""
 
-import hashlib
+import io
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +11,8 @@ from tqdm import tqdm
 from transformers import AutoTokenizer, GPT2Model
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.pytorch_utils import Conv1D
+
+from train_elt import sha256, write_file
 
 MODEL = "openai-community/gpt2"
 WINDOW, STRIDE = 1024, 512
@@ -33,6 +35,7 @@ class Gpt2:
         for module in self.model.modules():
             if isinstance(module, Conv1D):
                 module.to(self.dtype)
+                module.weight.data = module.weight.T.contiguous().T  # the layout that oneDNN multiplies fastest
         self.bos_id: int = tokenizer.eos_token_id
         byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
         names = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
@@ -44,13 +47,16 @@ class Gpt2:
         impossible[self.targets] = False  # text from another tokenizer may hold them
         self.logit_bias = torch.from_numpy(impossible) * -1e4
 
-        path = cache / f"gpt2-{hashlib.sha256(self.targets.tobytes()).hexdigest()[:16]}.npy"
+        cache.mkdir(parents=True, exist_ok=True)
+        self.states = torch.cat([self.cached_states(ids, cache) for ids in tqdm(encoded, "GPT-2", unit="doc")])
+
+    def cached_states(self, ids: list[int], cache: Path) -> torch.Tensor:
+        """One file for each document, so that an interrupted run loses nothing."""
+        path = cache / f"gpt2-{sha256(repr((ids, self.dtype)).encode())[:32]}.npy"
         if not path.exists():
-            states = [state for ids in tqdm(encoded, "GPT-2", unit="doc") for state in self.final_states(ids)]
-            cache.mkdir(parents=True, exist_ok=True)
-            np.save(path.with_suffix(".part.npy"), torch.cat(states).numpy())
-            path.with_suffix(".part.npy").replace(path)
-        self.states = torch.from_numpy(np.load(path))
+            np.save(buffer := io.BytesIO(), torch.cat(list(self.final_states(ids))).numpy())
+            write_file(path, buffer.getvalue())
+        return torch.from_numpy(np.load(path))
 
     def final_states(self, ids: list[int]) -> Iterator[torch.Tensor]:
         """The states that predict a document's tokens and its end, window by window."""
