@@ -191,6 +191,8 @@ def test_the_search_fills_the_cap_through_noise_and_a_poor_guide(seed):
 def test_a_size_that_jumps_over_the_cap_gives_the_largest_file_below_it():
     expected = np.interp(elt.SHIFTS, [-20, 20], [50_000, 0])
     assert len(elt.fill_cap(lambda shift: bytes(9000 if shift > 5 else 30_000), expected, 20_000, elt.Log())) == 9000
+    with pytest.raises(elt.UserError, match="no step size"):
+        elt.fill_cap(lambda shift: bytes(30_000), expected, 20_000, elt.Log())
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -251,6 +253,11 @@ def test_a_failed_export_keeps_the_float_weights_for_another_cap(tmp_path, data,
     assert run_tiny(tmp_path, data, RESUME=1, MAX_MODEL_BYTES=18_000, **knobs)["bytes_model"] <= 18_000
 
 
+def test_the_reader_accepts_a_model_with_the_fewest_weights_for_its_width():
+    model = random_model(**SMALL | {"model_dim": 64, "mlp_mult": 0.5, "mlp_only_layers": (0, 1)})
+    assert elt.load_model(export(model, 5000)).shape == model.shape
+
+
 def test_a_model_with_nan_is_refused():
     model = random_model(**SMALL)
     model.blocks[0].up.weight[0, 0] = torch.nan
@@ -259,7 +266,7 @@ def test_a_model_with_nan_is_refused():
 
 
 def test_the_benchmark_compares_both_recipes(tiny_run, tmp_path, capsys):
-    assert dispatch(["bench", "quant", str(tiny_run), "--tokens", "512", "--bits", "32"]) == 0
+    assert dispatch(["bench", "quant", str(tiny_run), "--tokens", "512", "--bits", "4"]) == 0
     ratios = re.search("fisher / rowwise(.*)", capsys.readouterr().out)[1].split()
-    assert len(ratios) == tiny_config().l_max and all(0 < float(ratio) < 2 for ratio in ratios)
+    assert len(ratios) == tiny_config().l_max and all(0 < float(ratio) < 1 for ratio in ratios)
     assert dispatch(["bench", "quant", str(tmp_path)]) == 1 and "no checkpoint" in capsys.readouterr().err

@@ -21,7 +21,11 @@ import train_elt as elt
 from eltkit.artifact import ideal_bytes, model_byte_breakdown
 from eltkit.runs import launch, parse_settings
 
-DEMO_MODELS: dict[str, dict[str, object]] = {"looped": {}, "flat": {"L_MAX": 1, "MODEL_DIM": 64}}
+# A fixed number of steps makes the same models on a fast machine and a slow one.
+DEMO_RUN = (
+    "PRESET=demo ITERATIONS=400 MAX_WALLCLOCK_SECONDS=0 CALIBRATION_TOKENS=8192 PPM_ENABLED=0 VAL_MAX_TOKENS=4096"
+)
+DEMO_MODELS = {"looped": "L_MAX=3", "flat": "L_MAX=1 MODEL_DIM=64"}
 BATCH_TOKENS = 4096
 SIDE_INFORMATION = "header", "step sizes", "spreads", "small parameters"
 
@@ -124,6 +128,6 @@ def run(args: argparse.Namespace) -> None:
     folders = args.runs or [Path("runs/bench-quant", name) for name in DEMO_MODELS]
     if not args.runs:
         for folder, knobs in zip(folders, DEMO_MODELS.values(), strict=True):
-            launch(folder, {"PRESET": "demo", **knobs})
+            launch(folder, parse_settings(f"{DEMO_RUN} {knobs}".split()))
     for folder in folders:
         compare(folder, args, world)
