@@ -60,7 +60,7 @@ def forked(
     try:
         for rank, knobs in enumerate(ranks):
             env = clean_environment({**group, "RANK": rank, **knobs})
-            process = context.Process(target=become_rank, args=(env, output, setup))
+            process: BaseProcess = context.Process(target=become_rank, args=(env, output, setup))
             process.start()
             processes.append(process)
         yield processes
