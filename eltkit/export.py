@@ -94,7 +94,7 @@ def settings(run: Run) -> dict[str, dict[str, Any]]:
     ids = {f"{role}_token_id": token for role, token in special.items() if role != "unk"}
     names = {f"{role}_token": run.tokenizer.processor.id_to_piece(token) for role, token in special.items()}
     # Any length works. A harness reads this one as its window, so it is the span that the script scores by default.
-    span = Windows.plan(dataclasses.replace(run.cfg, eval_seq_len=0, eval_stride=0), 0).span
+    span = Windows.plan(dataclasses.replace(run.cfg, eval_seq_len=0, eval_stride=0, ttt_enabled=False), 0).span
     return {
         "config.json": ids | {
             "model_type": "elt", "architectures": ["EltForCausalLM"], "dtype": "float32", "L": shape.l_max,

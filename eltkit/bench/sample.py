@@ -54,7 +54,7 @@ def random_model(preset: str) -> Model:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--preset", choices=list(PRESETS), default="golf", help="its shape, with random weights")
-    source.add_argument("--run", metavar="RUN", help="a finished run's model instead, which adds self-speculation")
+    source.add_argument("--run", metavar="RUN", help="a finished run's model instead")
     parser.add_argument("--tokens", type=int, default=256, metavar="N", help="new tokens (default: 256)")
     parser.add_argument("--batch", type=int, default=8, metavar="N", help="prompts (default: 8)")
 
@@ -83,7 +83,8 @@ def run(args: argparse.Namespace) -> None:
     expected, speed = timed(lambda: cached(l_max, singles))
     report("uncached", l_max, 1, slow)
     report("cached", l_max, 1, (expected, speed))
-    report("cached", l_max, len(prompts), timed(lambda: generate(model, prompts, count, sampling=GREEDY)))
+    if len(prompts) > 1:
+        report("cached", l_max, len(prompts), timed(lambda: generate(model, prompts, count, sampling=GREEDY)))
     if l_max > 1:
         report("cached", 1, 1, timed(lambda: cached(1, prompts[:1])))
 
@@ -92,5 +93,5 @@ def run(args: argparse.Namespace) -> None:
         measured = timed(lambda: [speculative(model, row, count, lookahead, verdicts) for row in singles])
         report(f"lookahead {lookahead}", l_max, 1, measured, f"{np.mean(verdicts):.1%}")
 
-    for lookahead in LOOKAHEADS if args.run and l_max > 1 else ():
+    for lookahead in LOOKAHEADS if l_max > 1 else ():
         report_speculation(lookahead)
