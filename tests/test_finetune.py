@@ -54,8 +54,13 @@ def pairs(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def sft_words(tiny_run, pairs):
-    settings = "--batch", 4, "--steps", 60, "--lr-scale", 2, "--set", "MAX_MODEL_BYTES=24000", "--val", pairs
+def cap(tiny_run):
+    return (tiny_run / "model.elt").stat().st_size * 4 // 5
+
+
+@pytest.fixture(scope="module")
+def sft_words(tiny_run, pairs, cap):
+    settings = "--batch", 4, "--steps", 60, "--lr-scale", 2, "--set", f"MAX_MODEL_BYTES={cap}", "--val", pairs
     return "sft", tiny_run, pairs, *settings, *QUICK
 
 
@@ -242,11 +247,11 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, text, cause):
 # ---- The commands ----
 
 
-def test_sft_teaches_every_depth_and_leaves_an_artifact_under_the_cap(tuned, tiny_run, data, tmp_path):
+def test_sft_teaches_every_depth_and_leaves_an_artifact_under_the_cap(tuned, cap, tiny_run, data, tmp_path):
     run = open_run(tuned)
     for loops in range(1, run.cfg.l_max + 1):
         assert complete(run, [p for p, _ in PAIRS], 20, loops=loops, sampling=GREEDY) == [r for _, r in PAIRS]
-    assert (tuned / "model.elt").stat().st_size <= 24000
+    assert (tuned / "model.elt").stat().st_size <= cap
     assert rows(tuned)[0].keys() == rows(tiny_run)[0].keys()
     assert rows(tuned, "validation")[-1]["loss"] < 0.1 * rows(tuned)[0]["terms"]["teacher"]
     result = run_tiny(tmp_path, data, ARTIFACT=tuned / "model.elt", VAL_MAX_TOKENS=100, PPM_ENABLED=0)
