@@ -17,7 +17,7 @@ import train_elt as elt
 from eltkit.runs import open_run
 from train_elt import Config, Corpus, Mixer, Proposal, network_evidence, require
 
-CHUNK_TOKENS, STAND_IN_TOKENS = 4096, 2**22
+CHUNK_TOKENS, STAND_IN_TOKENS = 1024, 2**22
 # Each row's knobs, whether it sees the token contexts, and whether it sees the tokens' bytes.
 PARTS = {
     "bigram cache alone": (Config(ppm_enabled=False, cache_enabled=True), False, False),
