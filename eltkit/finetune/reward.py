@@ -83,7 +83,7 @@ class Reward:
 
     def settings(self) -> dict[str, Any]:
         """As JSON. A verifier is known by its name alone, so that one that failed can be mended and the run resumed."""
-        return vars(self) | {"verifier": self.verifier and getattr(self.verifier, "__name__", "unnamed")}
+        return vars(self) | {"verifier": getattr(self.verifier, "__name__", "unnamed") if self.verifier else None}
 
 
 def failure(error: Exception) -> str:

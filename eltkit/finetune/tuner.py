@@ -87,7 +87,7 @@ def tuning_config(base: Run, lr_scale: float, knobs: Mapping[str, str], settable
     for name in knobs:
         choices = ", ".join(sorted(settable)).upper()
         require(name.lower() in settable, f"{name} cannot be set in this fine-tuning; these can: {choices}")
-    rates = {name: rate * lr_scale for name, rate in pretraining_rates(base).items()}
+    rates: dict[str, Any] = {name: rate * lr_scale for name, rate in pretraining_rates(base).items()}
     given = {name.lower(): parse_knob(name.lower(), text) for name, text in knobs.items()}
     cfg = dataclasses.replace(base.cfg, **(DEFAULTS | rates | fields | given))
     check_config(cfg)
