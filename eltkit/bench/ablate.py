@@ -39,7 +39,9 @@ def arms_of(cfg: Config, seconds: float) -> dict[str, Arm]:
         "base": Arm({}),
         "no-ilsd": Arm(dict(ILSD_WEIGHT=0)),
         "flat": Arm(dict(L_MAX=1)),
-        "no-ngram-heads": Arm(dict(NGRAM_HEADS="", ATTN_WINDOW=256, SHORT_LAYERS=cfg.short_layers[:-1])),
+        "no-ngram-heads": Arm(
+            dict(NGRAM_HEADS="", ATTN_WINDOW=256, TRAIN_SEQ_LEN=256, SHORT_LAYERS=cfg.short_layers[:-1])
+        ),
         "layer-grain": Arm(dict(LAYER_GRAIN=1)),
         "half-time": Arm(half),
         "third": Arm(third),
