@@ -1,6 +1,7 @@
 """Settings, and everything that is refused before step 1."""
 
 import sys
+import types
 
 import pytest
 import torch
@@ -131,8 +132,11 @@ def test_what_cannot_work_is_refused_before_the_folder_is_made(knobs, cause, tmp
 
 
 def test_mixer_tables_that_cannot_be_had_are_refused_before_training(tmp_path, data, monkeypatch):
-    monkeypatch.setattr(elt.mixer_library(), "mixer_new", lambda settings: None)
-    with pytest.raises(elt.UserError, match="PPM_MEMORY_MB=999"):
+    def refuse(*args, **kwargs):
+        raise OSError(12, "Cannot allocate memory")
+
+    monkeypatch.setattr(elt, "mmap", types.SimpleNamespace(**vars(elt.mmap) | dict(mmap=refuse)))
+    with pytest.raises(elt.UserError, match="999 MB: lower PPM_MEMORY_MB"):
         run_small(tmp_path / "run", data, PPM_ENABLED=1, PPM_MEMORY_MB=999)
     assert not (tmp_path / "run").exists()
 

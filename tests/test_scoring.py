@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from harness import flat, quick_compiler, read_json, run_small
-from support import random_model, tiny_config, write_shard
+from harness import flat, quick_compiler, read_json
+from support import random_model, run_tiny, tiny_config, write_shard
 
 import train_elt as elt
 
@@ -205,7 +205,12 @@ def test_a_runs_headline_covers_every_target_and_every_byte(tiny_run, data):
 def rescore(tmp_path, tiny_run, data):
     folders = (tmp_path / str(number) for number in itertools.count())
     knobs = dict(ARTIFACT=tiny_run / "model.elt", SAVE_NLL=1)
-    return lambda data=data, **more: run_small(next(folders), data, **knobs | more)
+    return lambda data=data, **more: run_tiny(next(folders), data, **knobs | more)
+
+
+def test_a_shape_knob_that_contradicts_the_artifact_is_refused(rescore):
+    with pytest.raises(elt.UserError, match="L_MAX=5, but ARTIFACT was trained with 3"):
+        rescore(L_MAX=5)
 
 
 def test_an_artifact_alone_scores_the_same_and_a_subset_says_so(rescore, tmp_path, tiny_run):
