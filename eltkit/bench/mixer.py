@@ -6,6 +6,7 @@ import argparse
 import math
 import time
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ import train_elt as elt
 from eltkit.runs import open_run
 from train_elt import Config, Corpus, Mixer, Proposal, network_evidence, require
 
-CHUNK_TOKENS, STAND_IN_TOKENS = 1024, 2**22
+CHUNK_TOKENS, ROUND_TOKENS, STAND_IN_TOKENS = 1024, 2**16, 2**22
 # Each row's knobs, whether it sees the token contexts, and whether it sees the tokens' bytes.
 PARTS = {
     "bigram cache alone": (Config(ppm_enabled=False, cache_enabled=True), False, False),
@@ -117,26 +118,30 @@ class Bigrams:
 
 
 def speed(args: argparse.Namespace, corpus: Corpus) -> None:
-    """One pass over the training shards on one thread, reported after a tenth of the text and at its end."""
+    """One pass over the training shards, reported after a tenth of the text and at its end.
+
+    As in a run, one thread proposes while another scores. The stand-in network runs between rounds, off the clock.
+    """
     tokenizer, tokens = corpus.tokenizer, corpus.train.read(0, len(corpus.train))
     network, world = Bigrams(tokens[:STAND_IN_TOKENS], tokenizer.size), elt.World()
-    starts, text_bytes = range(0, len(tokens) - 1, CHUNK_TOKENS), 0
-    world.peak_memory_mb(reset=True)
-    memory_before, started = world.peak_memory_mb(), time.perf_counter()
+    starts, text_bytes = range(0, len(tokens) - 1, ROUND_TOKENS), 0
+    memory_before, seconds, cpu_seconds = world.peak_memory_mb(reset=True), 0.0, 0.0
     mixer = Mixer(Config(), tokenizer.pieces, tokenizer.bos_id, int(tokens[0]))
-    seconds = time.perf_counter() - started
-    print(f"{'MB':>8}{'seconds':>9}{'MB/s':>7}{'us/token':>10}{'memory MB':>11}")
-    for start in starts:
-        chunk = tokens[start : start + CHUNK_TOKENS + 1]
-        evidence, started = network.evidence(chunk), time.perf_counter()
-        mixer.score(mixer.propose(chunk[1:]), evidence)
-        seconds += time.perf_counter() - started
-        text_bytes += int(tokenizer.byte_counts(chunk).sum())
-        if start in (starts[len(starts) // 10], starts[-1]):
-            size, memory, done = text_bytes / 1e6, world.peak_memory_mb() - memory_before, start + len(chunk) - 1
-            print(
-                f"{size:8.1f}{seconds:9.1f}{size / seconds:7.2f}{1e6 * seconds / done:10.2f}{memory:11.0f}", flush=True
-            )
+    print(f"{'MB':>8}{'seconds':>9}{'MB/s':>7}{'CPU seconds':>13}{'memory MB':>11}")
+    with ThreadPoolExecutor(1) as pool:
+        for start in starts:
+            text = tokens[start : start + ROUND_TOKENS + 1]
+            targets, evidence = text[1:], network.evidence(text)
+            chunks = [slice(at, at + CHUNK_TOKENS) for at in range(0, len(targets), CHUNK_TOKENS)]
+            started, cpu_started = time.perf_counter(), time.process_time()
+            for scored in [pool.submit(mixer.score, mixer.propose(targets[at]), evidence[at]) for at in chunks]:
+                scored.result()
+            seconds += time.perf_counter() - started
+            cpu_seconds += time.process_time() - cpu_started
+            text_bytes += int(tokenizer.byte_counts(text).sum())
+            if start in (starts[len(starts) // 10], starts[-1]):
+                size, memory = text_bytes / 1e6, world.peak_memory_mb() - memory_before
+                print(f"{size:8.1f}{seconds:9.1f}{size / seconds:7.2f}{cpu_seconds:13.1f}{memory:11.0f}", flush=True)
 
 
 def random(args: argparse.Namespace, corpus: Corpus) -> None:

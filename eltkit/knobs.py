@@ -1,0 +1,52 @@
+"""Print docs/knobs.md from the script's declarations: `python -m eltkit.knobs > docs/knobs.md`."""
+
+from __future__ import annotations
+
+from train_elt import KNOBS, PRESETS, show
+
+INTRODUCTION = """# Knobs
+
+Every setting is an environment variable. `PRESET` picks a table of defaults, and any variable overrides it. An empty
+variable counts as unset, or as an empty list. A value that cannot work is refused before step 1, and a variable that is
+nearly a knob gets a warning. `python train_elt.py --help` prints the same list.
+`python -m eltkit.knobs` prints this page.
+
+| preset | is |
+|---|---|
+| `golf` | our entry for the challenge: looped, with ILSD, 16,000,000 bytes, 600 s. It has not run on a GPU |
+| `cpu` | the CPU track: two cores, 300 s, a model of 300,000 bytes |
+| `demo` | the built-in corpus, start to finish in about two minutes on two cores |
+| `tiny` | the whole pipeline in seconds, for tests |
+| `elt` | the paper's model at the challenge's size: the whole stack looped, L from 1 to 4 |
+| `sp8192-ppm`, `domination-v2` | the recipes of parameter-golf #1850 and #958, scored validly |
+
+With no `PRESET`, a run takes `golf` on CUDA and `cpu` elsewhere if there is data (named, or under `data/datasets`), and
+otherwise `demo`. Without `DATA_PATH`, a preset takes the FineWeb variant of its `VOCAB_SIZE`. Without `TOKENIZER_PATH`,
+the tokenizer is the one inside `DATA_PATH`, or the challenge's for that variant.
+
+| knob | default | meaning | presets that differ |
+|---|---|---|---|"""
+
+
+def code(value: object) -> str:
+    return f"`{show(value)}`" if show(value) else "empty"
+
+
+def row(name: str) -> str:
+    field = KNOBS[name]
+    presets: dict[str, list[str]] = {}
+    for preset, values in PRESETS.items():
+        if values.get(name, field.default) != field.default:
+            presets.setdefault(code(values[name]), []).append(preset)
+    choices = ", ".join(map(code, field.metadata["choices"]))
+    meaning = field.metadata["help"].replace("*", r"\*") + (f" ({choices})" if choices else "")
+    others = "; ".join(f"{value} in {', '.join(names)}" for value, names in presets.items())
+    return f"| `{name.upper()}` | {code(field.default)} | {meaning} | {others} |"
+
+
+def page() -> str:
+    return "\n".join([INTRODUCTION, *map(row, KNOBS)]) + "\n"
+
+
+if __name__ == "__main__":
+    print(page(), end="")
