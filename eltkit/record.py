@@ -13,16 +13,16 @@ import json
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from eltkit import submission as sub
+from eltkit.outputs import staged_folder
 from eltkit.pack import describe, pack
 from eltkit.runs import SCRIPT, parse_settings
 from eltkit.submission import pages
-from eltkit.submission.audit import LOGGED, audit
+from eltkit.submission.audit import LOGGED, audit, failures
 from eltkit.submission.data import CHALLENGE_TOKENIZERS, Data, run_seed
 from eltkit.verify import report
 from train_elt import KNOBS, PRESETS, Config, check_config, load_config, require, sha256, write_file, write_json
@@ -107,13 +107,19 @@ def write_record(out: Path, work: Path, submission: Mapping[str, Any]) -> None:
         files[f"metrics_seed{seed}.jsonl"] = work / f"seed{seed}" / "metrics.jsonl"
     inside = out.resolve().is_relative_to(Path.cwd())
     place = out.resolve().relative_to(Path.cwd()) if inside else RECORDS / out.name
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as temporary:
-        (folder := Path(temporary, "record")).mkdir()
+    with staged_folder(out) as folder:
         for name, source in files.items():
             shutil.copyfile(source, folder / name)
         write_json(folder / sub.SUBMISSION, submission)
         write_file(folder / sub.README, pages.readme(submission, str(place)).encode())
-        folder.rename(out)
+
+
+def update_leaderboard(folder: Path) -> None:
+    failing = [name for name, submission in pages.records_in(folder).items() if failures(folder / name, submission)]
+    pages.write_leaderboard(folder, failing)
+    for name in failing:
+        print(f"warning: {folder / name} fails `elt verify`, so it is not ranked", file=sys.stderr)
+    print(f"updated {folder / sub.README}")
 
 
 def record(args: argparse.Namespace) -> None:
@@ -170,7 +176,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.leaderboard:
         require(not args.preset, "--leaderboard runs nothing: give it without a preset")
-        pages.write_leaderboard(args.leaderboard)
+        update_leaderboard(args.leaderboard)
         return 0
     args.out = args.out or RECORDS / str(args.preset)
     args.track = args.track or DEFAULT_TRACKS.get(args.preset, sub.CHALLENGE)
@@ -179,6 +185,5 @@ def run(args: argparse.Namespace) -> int:
     status, parent = report(audit(args.out, sub.read_submission(args.out))), args.out.parent
     starts_one = parent.name == RECORDS.name and not (parent / sub.README).exists()
     if status == 0 and (starts_one or pages.has_leaderboard(parent)):
-        pages.write_leaderboard(parent)
-        print(f"updated {parent / sub.README}")
+        update_leaderboard(parent)
     return status

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from eltkit.submission import FORMAT_KEY, PACKED, Submission, read_submission, schedule_name
-from eltkit.submission.audit import audit
+from eltkit.submission.audit import failures
 from eltkit.submission.data import DEMO, FINEWEB, Data, fineweb_folder, other_sympy, run_seed
-from eltkit.submission.findings import FAIL
 from eltkit.verify import TOLERANCE_BPB, add_data_arguments
 from train_elt import require
 
@@ -69,8 +68,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     record, submission = args.record, read_submission(args.record)
     require(FORMAT_KEY in submission, f"{record} is another project's record, and holds no schedule to replay")
-    failed = [f"{each.name}: {each.detail}" for each in audit(record, submission) if each.status == FAIL]
-    require(not failed, f"{record} fails `elt verify`: {'; '.join(failed)}")
+    require(args.ranks is None or args.ranks > 0, f"--ranks {args.ranks}: give at least 1")
+    require(not (failed := failures(record, submission)), f"{record} fails `elt verify`: {failed}")
     seed = submission["artifact_seed"] if args.seed is None else args.seed
     require(seed in submission["seeds"], f"--seed {seed}: the record has {submission['seeds']}")
     recorded = submission["seed_results"][str(seed)]

@@ -22,7 +22,7 @@ from eltkit import reproduce
 from eltkit.cli import dispatch
 from eltkit.runs import SCRIPT
 from eltkit.submission import data as record_data
-from eltkit.submission import pages, read_submission
+from eltkit.submission import headline, pages, read_submission
 
 NOTE = "# <script>*bold*</script> | [link](x)"
 COMMAND = "record", "tiny", "ITERATIONS=6", "--seeds", "5,3", "--note", NOTE
@@ -154,7 +154,10 @@ def test_the_leaderboard_ranks_and_spares_a_users_readme(record, copy):
     board.write_text("mine")
     assert elt_command("record", "--leaderboard", copy.parent)[0] == 1 and board.read_text() == "mine"
     board.unlink()
-    assert elt_command("record", "--leaderboard", copy.parent)[0] == 0
+    status, output = elt_command("record", "--leaderboard", copy.parent)
+    assert status == 0 and "z better fails `elt verify`" in output
+    assert "0.5000" not in board.read_text("utf-8") and "(copy/README.md)" in board.read_text("utf-8")
+    pages.write_leaderboard(copy.parent)
     first, second = (line for line in board.read_text("utf-8").splitlines() if line.startswith("| ["))
     assert first.startswith(r"| [a\|b](z%20better/README.md) | 0.5000") and "(copy/README.md)" in second
 
@@ -203,11 +206,40 @@ def test_every_figure_of_a_log_is_checked(copy):
     leads = [" seed:", " val_tokens:", r" val_tokens:\d+ of ", "model_params:", "calibration_batches:", "Code size: "]
     leads += [r"batches:\d+ train_time:", "brotli: ", "final val_loss:", r"final \S+ val_bpb:", r"window \S+ val_bpb:"]
     leads += [r"post-ema \S+ val_bpb:", "at L=2 +", "targets and ", "bytes = ", "steps in ", "scored in "]
+    with replaced(path, re.sub("model_sha256:.*", "", log).encode()):
+        assert "model_sha256" in failures(copy)
     for lead in leads:
         with replaced(path, re.sub(rf"({lead})(?=\d)", r"\g<1>1", log).encode()):
             assert "seed 3" in failures(copy), lead
     with replaced(path, b"\xef\xbb\xbf" + log.replace("\n", "\r\n").encode()):
         assert not failures(copy)
+
+
+def test_every_figure_of_the_readme_is_checked(copy):
+    text = (path := copy / "README.md").read_text("utf-8")
+    for lead in r"val_bpb ", r"\n\| 3 \| ", r"\| bpb \| ", "model has ", "threads: ", "ITERATIONS=", "that ran, ":
+        with replaced(path, re.sub(rf"({lead})(?=\d)", r"\g<1>1", text).encode()):
+            assert "README" in failures(copy), lead
+    path.write_text(text + "\nA paragraph of the author's.\n", "utf-8")
+    assert not failures(copy)
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "cause"),
+    [
+        (["data", "kind"], lambda _: "fineweb", "not the whole of FineWeb's"),
+        (["data", "kind"], lambda _: "fineweb-sample", "not the first 450 documents"),
+        (["config", "l_max"], lambda _: 9, "L_MAX is 9"),
+        (["seed_results"], lambda results: results | {"05": results["5"]}, "counted twice"),
+    ],
+)
+def test_a_false_claim_fails_though_the_readme_agrees(copy, path, change, cause):
+    submission = json.loads(with_change(read_submission(copy), path, change))
+    submission |= headline(submission["seed_results"])
+    submission["data"]["train_shards"] = 80
+    elt.write_json(copy / "submission.json", submission)
+    (copy / "README.md").write_text(pages.readme(submission, "x"), "utf-8")
+    assert cause in failures(copy)
 
 
 def test_every_file_is_checked(copy):
@@ -268,6 +300,14 @@ def test_the_fineweb_sample_gets_its_own_instructions(record, data, monkeypatch)
     text = pages.readme(submission, "records/x")
     assert "not distributed" in text and "the first 3 documents of FineWeb's validation split" in text
     assert f"VAL_MAX_TOKENS={submission['seed_results']['5']['val_tokens']} " in text
+
+
+def test_a_folders_name_does_not_make_it_fineweb(data, tmp_path, monkeypatch):
+    folder = shutil.copytree(data, tmp_path / "fineweb10B_sp400")
+    opened = record_data.Data.open(elt.load_config({"PRESET": "tiny", "DATA_PATH": str(folder)}))
+    assert opened.describe()["kind"] == "own"
+    monkeypatch.setattr(record_data, "FINEWEB_LEAST_BYTES", 1000)
+    assert opened.describe()["kind"] == "fineweb"
 
 
 # ---- Reproduce ----

@@ -1,5 +1,6 @@
 """The checks of a record that `elt record` wrote. They read its files and run none of them."""
 
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -16,13 +17,13 @@ from eltkit.submission import (
     TRACKS,
     Submission,
     configured_limits,
+    data,
     headline,
     log_name,
     schedule_name,
 )
-from eltkit.submission.data import CHALLENGE_TOKENIZERS
-from eltkit.submission.findings import Finding, guarded, judge, logged, read_log, rounds_to, within
-from eltkit.submission.pages import figure_lines
+from eltkit.submission.findings import FAIL, Finding, guarded, judge, logged, read_log, rounds_to, within
+from eltkit.submission.pages import artifact_run, figure_lines, validation_text
 from train_elt import Schedule, load_model, sha256
 
 # Where a log prints each figure of a seed. Wherever it does, the two must agree.
@@ -62,8 +63,8 @@ def log_problems(submission: Submission, seed: str, log: str) -> Iterator[str]:
         yield from disagreements(f"bpb at L={loops}", bpb, rf"^  at L={int(loops)}(?: on \S+ targets)? *\b#$", log)
     if re.findall(r"^preset:(\S+)", log, re.MULTILINE)[-1:] != [submission["preset"]]:
         yield f"the log is not of the preset {submission['preset']}"
-    if re.findall(r"^model_sha256:(\S+)", log, re.MULTILINE)[-1:] not in ([], [run["model_sha256"]]):
-        yield "model_sha256 differs from the log's"
+    if re.findall(r"^model_sha256:(\S+)", log, re.MULTILINE)[-1:] != [run["model_sha256"]]:
+        yield "model_sha256 is not the log's"
 
 
 def check_log(record: Path, submission: Submission, seed: str) -> Iterator[Finding]:
@@ -109,9 +110,23 @@ def check_headline(record: Path, submission: Submission) -> Iterator[Finding]:
     first, *others = results.values()
     shared = "hashes", "val_tokens", "val_bytes"
     problems += [f"the seeds differ in {key}" for key in shared if any(run[key] != first[key] for run in others)]
+    if len({run["model_sha256"] for run in results.values()}) < len(results):
+        problems.append("two seeds have the same artifact, so one run is counted twice")
     yield judge(
         "headline", problems, f"val_bpb {submission['val_bpb']:.6f} is the mean over seeds {', '.join(results)}"
     )
+
+
+def check_text(record: Path, submission: Submission) -> Iterator[Finding]:
+    """A score on FineWeb compares with other people's, so no smaller text may bear that name."""
+    claim, run, problems = submission["data"], artifact_run(submission), []
+    if claim["kind"] == data.FINEWEB and run["val_bytes"] < data.FINEWEB_LEAST_BYTES:
+        problems.append(f"{run['val_bytes']:,} bytes are not the whole of FineWeb's validation split")
+    sample = data.FINEWEB_SAMPLE_SHA256, data.FINEWEB_SAMPLE_DOCUMENTS, data.FINEWEB_SAMPLE_TARGETS
+    scored = claim["scored_sha256"], claim["val_documents"], run["val_tokens"]
+    if claim["kind"] == data.FINEWEB_SAMPLE and scored != sample:
+        problems.append(f"it is not the first {data.FINEWEB_SAMPLE_DOCUMENTS} documents of FineWeb's validation split")
+    yield judge("text", problems, f"it is scored on {validation_text(submission)}")
 
 
 def check_script(record: Path, submission: Submission) -> Iterator[Finding]:
@@ -127,12 +142,15 @@ def check_script(record: Path, submission: Submission) -> Iterator[Finding]:
 
 def check_artifact(record: Path, submission: Submission) -> Iterator[Finding]:
     seed, blob = submission["artifact_seed"], (record / MODEL).read_bytes()
-    run = submission["seed_results"][str(seed)]
-    tokenizer = run["hashes"]["tokenizer"]
-    parameters = sum(parameter.numel() for parameter in load_model(blob, tokenizer).parameters())
+    run, config = artifact_run(submission), submission["config"]
+    model = load_model(blob, tokenizer := run["hashes"]["tokenizer"])
+    parameters = sum(parameter.numel() for parameter in model.parameters())
     figures = {"bytes_model": len(blob), "model_sha256": sha256(blob), "parameters": parameters}
     problems = [f"{name} is {run[name]}, and {value} on disk" for name, value in figures.items() if run[name] != value]
-    if not tokenizer.startswith(CHALLENGE_TOKENIZERS) and sha256((record / TOKENIZER).read_bytes()) != tokenizer:
+    for name, value in json.loads(json.dumps(vars(model.shape))).items():
+        if config.get(name, value) != value:  # a knob may be newer than the record
+            problems.append(f"{name.upper()} is {config[name]}, and {value} on disk")
+    if not tokenizer.startswith(data.CHALLENGE_TOKENIZERS) and sha256((record / TOKENIZER).read_bytes()) != tokenizer:
         problems.append(f"{TOKENIZER} is not the recorded file")
     yield judge("artifact", problems, f"{MODEL} is seed {seed}'s, {len(blob):,} bytes, and loads")
 
@@ -151,9 +169,14 @@ def check_readme(record: Path, submission: Submission) -> Iterator[Finding]:
 
 
 def audit(record: Path, submission: Submission) -> Iterator[Finding]:
-    for check in check_headline, check_script, check_artifact, check_limits, check_readme:
+    for check in check_headline, check_text, check_script, check_artifact, check_limits, check_readme:
         yield from guarded(check.__name__.removeprefix("check_"), check, record, submission)
     results = submission.get("seed_results")
     for seed in results if isinstance(results, dict) else ():  # without them, the headline has failed
         for each in check_log, check_coverage, check_schedule:
             yield from guarded(f"seed {seed} {each.__name__.removeprefix('check_')}", each, record, submission, seed)
+
+
+def failures(record: Path, submission: Submission) -> str:
+    """What the audit holds against a record; empty if nothing."""
+    return "; ".join(f"{each.name}: {each.detail}" for each in audit(record, submission) if each.status == FAIL)

@@ -20,6 +20,8 @@ DEMO, FINEWEB, FINEWEB_SAMPLE, OWN = "demo", "fineweb", "fineweb-sample", "own"
 CHALLENGE_TOKENIZERS = "4f5e8adb", "0518df93"
 # The tokens of the first 450 documents of FineWeb's sp1024 validation split, on which the CPU track is scored.
 FINEWEB_SAMPLE_SHA256 = "d104676373100ae685d683a19928b35885d45c1a2eb2ad7f86c228c7019fc20b"
+FINEWEB_SAMPLE_DOCUMENTS, FINEWEB_SAMPLE_TARGETS = 450, 504_572
+FINEWEB_LEAST_BYTES = 151_000_000  # of the whole split; each tokenizer counts a few more
 
 
 def fineweb_folder(vocab_size: int) -> Path:
@@ -61,7 +63,8 @@ class Data:
         facts = {"scored_sha256": sha256(tokens), "val_documents": documents}
         if self.folder is None:
             return dict(kind=DEMO, sympy=importlib.metadata.version("sympy"), **facts)
-        if self.folder.resolve().name == fineweb_folder(self.corpus.tokenizer.size).name:
+        named = self.folder.resolve().name == fineweb_folder(self.corpus.tokenizer.size).name
+        if named and self.corpus.tokenizer.byte_counts(tokens).sum(dtype=np.int64) >= FINEWEB_LEAST_BYTES:
             return dict(kind=FINEWEB, train_shards=len(self.corpus.train.shards), **facts)
         return dict(kind=FINEWEB_SAMPLE if facts["scored_sha256"] == FINEWEB_SAMPLE_SHA256 else OWN, **facts)
 

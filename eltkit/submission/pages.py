@@ -4,7 +4,7 @@ import itertools
 import re
 import shlex
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -49,8 +49,8 @@ def validation_text(submission: Submission) -> str:
     return VALIDATION_TEXTS[submission["data"]["kind"]].format(**submission["data"])
 
 
-def figure_lines(submission: Submission) -> list[str]:
-    """The lines of a README that hold its figures: one sentence, then the table."""
+def scores(submission: Submission) -> list[str]:
+    """The headline's sentence, then the table of seeds."""
     first, results = artifact_run(submission), submission["seed_results"]
     seeds = f"mean and standard deviation of {len(results)} seeds" if len(results) > 1 else "one seed"
     sentence = (
@@ -63,7 +63,7 @@ def figure_lines(submission: Submission) -> list[str]:
         "{bytes_model:,} {bytes_total:,}"
     )
     rows = ([seed, *row.format(**run).split()] for seed, run in results.items())
-    return [sentence, *table([*header, "with script"], rows)]
+    return [sentence, "\n".join(table([*header, "with script"], rows))]
 
 
 def checking(submission: Submission, place: str) -> Iterator[str]:
@@ -97,8 +97,9 @@ def settings_of(submission: Submission) -> str:
     return " ".join(f"{name}={shlex.quote(value)}" for name, value in knobs.items())
 
 
-def readme(submission: Submission, place: str) -> str:
-    first, (sentence, *rows) = artifact_run(submission), figure_lines(submission)
+def details(submission: Submission) -> list[str]:
+    """Paragraphs on the score at each depth, and on how the runs were made."""
+    first = artifact_run(submission)
     results, ranks = submission["seed_results"].values(), first["hardware"]["ranks"]
     depths = {
         loops: sum(run["bpb_by_loops"][loops] for run in results) / len(results) for loops in first["bpb_by_loops"]
@@ -108,6 +109,17 @@ def readme(submission: Submission, place: str) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in first["versions"].items())
     launcher = f"torchrun --standalone --nproc_per_node={ranks}" if ranks > 1 else "python"
     data = "" if submission["data"]["kind"] == DEMO else ' DATA_PATH="$SHARDS"'
+    return [
+        f"The network alone{subset}, by passes through the looped layers (mean of the seeds):",
+        "\n".join(table(["L", *depths], [["bpb", *(f"{bpb:.4f}" for bpb in depths.values())]])),
+        f"Track `{submission['track']}`, {submission['date']}. The model has {first['parameters']:,} parameters, "
+        f"trained in {first['precision'].removeprefix('torch.')}. Hardware: {plain(submission['hardware'])}. "
+        f"Versions: {versions}. Each seed is this command, which runs from inside this folder too:",
+        commands(f"{settings_of(submission)} SEED={submission['artifact_seed']}{data} {launcher} train_gpt.py"),
+    ]
+
+
+def file_table(submission: Submission) -> str:
     files = {
         "`train_gpt.py`": f"the packed script that ran, {submission['bytes_code']:,} bytes",
         "`train_elt.py`": "its readable source",
@@ -116,35 +128,45 @@ def readme(submission: Submission, place: str) -> str:
         "`metrics_seed*.jsonl`": "the curves that `elt report` draws",
         "`submission.json`": "every figure and setting, with the hashes of the data and the artifacts",
     }
+    return "\n".join(table(["file", "is"], files.items()))
+
+
+def figure_lines(submission: Submission) -> list[str]:
+    """The lines of a README that hold its figures and settings. Its author may change or add any other."""
+    return "\n".join([*scores(submission), *details(submission), file_table(submission)]).splitlines()
+
+
+def readme(submission: Submission, place: str) -> str:
+    sentence, seeds = scores(submission)
     paragraphs = [
         f"# {plain(submission['name'])}",
         sentence,
         plain(submission["note"]),
-        "\n".join(rows),
-        f"The network alone{subset}, by passes through the looped layers (mean of the seeds):",
-        "\n".join(table(["L", *depths], [["bpb", *(f"{bpb:.4f}" for bpb in depths.values())]])),
-        f"Track `{submission['track']}`, {submission['date']}. The model has {first['parameters']:,} parameters, "
-        f"trained in {first['precision'].removeprefix('torch.')}. Hardware: {plain(submission['hardware'])}. "
-        f"Versions: {versions}. Each seed is this command, which runs from inside this folder too:",
-        commands(f"{settings_of(submission)} SEED={submission['artifact_seed']}{data} {launcher} train_gpt.py"),
+        seeds,
+        *details(submission),
         "## Check it",
         "Run these from the repository's root, after `make setup` and `. .venv/bin/activate`.",
         *checking(submission, shlex.quote(place)),
         "## Files",
-        "\n".join(table(["file", "is"], files.items())),
+        file_table(submission),
     ]
     return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 
-def leaderboard(folder: Path) -> str:
+def records_in(folder: Path) -> dict[str, Submission]:
+    """Those that `elt record` wrote, by the name of their folder."""
+    found = {path.parent.name: read_submission(path.parent) for path in sorted(folder.glob(f"*/{SUBMISSION}"))}
+    return {name: submission for name, submission in found.items() if FORMAT_KEY in submission}
+
+
+def leaderboard(folder: Path, left_out: Collection[str] = ()) -> str:
     """One table for each track and validation text, since scores compare only within those."""
 
     def contest(submission: Submission) -> tuple[int, int, str]:
         text = artifact_run(submission)["val_bytes"]
         return list(TRACKS).index(submission["track"]), text, validation_text(submission)
 
-    found = {path.parent.name: read_submission(path.parent) for path in sorted(folder.glob(f"*/{SUBMISSION}"))}
-    ours = [{**submission, "folder": name} for name, submission in found.items() if FORMAT_KEY in submission]
+    ours = [{**each, "folder": name} for name, each in records_in(folder).items() if name not in left_out]
     ours.sort(key=lambda each: (contest(each), each["val_bpb"]))
     paragraphs = [
         GENERATED,
@@ -172,8 +194,8 @@ def has_leaderboard(folder: Path) -> bool:
     return (folder / README).is_file() and (folder / README).read_bytes().startswith(GENERATED.encode())
 
 
-def write_leaderboard(folder: Path) -> None:
+def write_leaderboard(folder: Path, left_out: Collection[str] = ()) -> None:
     require(folder.is_dir(), f"{folder} is no folder of records")
     ours = has_leaderboard(folder) or not (folder / README).exists()
     require(ours, f"{folder / README} is not a generated leaderboard, so it is left as it is: move it away")
-    write_file(folder / README, leaderboard(folder).encode())
+    write_file(folder / README, leaderboard(folder, left_out).encode())
