@@ -46,7 +46,7 @@ def latin1_loader(payload: bytes) -> bytes:
 
 @functools.cache
 def compressed(source: bytes) -> bytes:
-    return brotli.compress(minify(source.decode()).encode(), quality=11)
+    return brotli.compress(minify(source).encode(), quality=11)
 
 
 def pack(source: bytes, limit: int = MAX_CODE_BYTES) -> bytes:

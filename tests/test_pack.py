@@ -103,6 +103,14 @@ def test_awkward_python_behaves_the_same(tmp_path):
     assert not [word for word in ("shadow", "hidden", "helper", "renamer") if word in minify(AWKWARD_PYTHON)]
 
 
+def test_a_source_is_read_as_python_reads_it():
+    source = "print('é')\n"
+    assert pack.pack(source.replace("\n", "\r\n").encode("utf-8-sig")) == pack.pack(source.encode())
+    for broken in b"def f(:", b"print('\xe9')", b"\0":
+        with pytest.raises(elt.UserError, match="not valid Python"):
+            pack.pack(broken)
+
+
 def test_reflection_is_refused():
     with pytest.raises(elt.UserError, match="locals"):
         minify("def f(name): return locals()['name']")

@@ -14,7 +14,7 @@ from python_minifier.module_printer import ModulePrinter
 
 from eltkit.packing.c import minify_c
 from eltkit.packing.names import short_names
-from train_elt import require
+from train_elt import UserError, require
 
 DOCSTRING = "This script is packed. Its source, train_elt.py, describes each knob in its --help.\n"
 FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
@@ -163,8 +163,11 @@ def rename_private_attributes(module: ast.Module) -> None:
     rename([[node for node in unit if name_of(node) not in public] for unit in units], set(), public)
 
 
-def minify(source: str) -> str:
-    module = ast.parse(source)
+def minify(source: str | bytes) -> str:
+    try:
+        module = ast.parse(source)
+    except (SyntaxError, ValueError) as error:
+        raise UserError(f"the script to pack is not valid Python: {error}") from None
     reflective = REFLECTION & spellings(variables(module))
     require(not reflective, f"a script that uses {', '.join(sorted(reflective))} cannot be packed safely")
     stripped = ast.unparse(Strip().visit(module))
