@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 import time
@@ -140,6 +141,23 @@ def test_damaged_files_are_named_and_the_rest_is_drawn(tmp_path, report, capsys)
         assert text in page.source and text in warnings
 
 
+def test_json_of_another_form_is_named(tmp_path, report, capsys):
+    page = report(write_run(tmp_path / "a", step(1), config={"config": "base.yaml"}))
+    assert page.charts["Teacher's loss"] == {"a": [[1, 1]]} and "config.json is damaged" in page.source
+    assert dispatch(["report", str(write_run(tmp_path / "b", submission={"elt_format": 1}))]) == 1
+    assert "submission.json is damaged" in capsys.readouterr().err
+
+
+def test_a_link_or_a_device_is_not_replaced_by_the_page(tmp_path, capsys):
+    (tmp_path / "empty").touch()
+    (tmp_path / "link").symlink_to("empty")
+    os.mkfifo("pipe")
+    for out in "link", "pipe":
+        assert dispatch(["report", str(write_run(tmp_path / "a", step(1))), "--out", out]) == 1
+        assert "no plain file" in capsys.readouterr().err
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "pipe").is_fifo()
+
+
 def test_a_run_is_drawn_at_every_stage(tmp_path, tiny_run, report):
     (folder := tmp_path / "a").mkdir()
     stages = {
@@ -169,6 +187,8 @@ def test_a_subset_says_so(tmp_path, report):
 def test_throughput_is_that_of_each_stretch(tmp_path, report):
     rows = step(2, tokens_per_second=1000) + step(4, tokens_per_second=600)  # 1000 tokens by 1 s, and 1200 by 2 s
     assert report(write_run(tmp_path / "a", rows)).charts["Throughput"] == {"a": [[2, 1000], [4, 200]]}
+    tuned = write_run(tmp_path / "b", rows, config={"finetune": {}})
+    assert report(tuned).charts["Throughput"] == {"b": [[2, 1000], [4, 600]]}
 
 
 def test_layer_grain_weights_are_drawn_by_name(tmp_path, report):

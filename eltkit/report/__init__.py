@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -26,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check_output(out: Path) -> None:
     require(out.parent.is_dir(), f"--out {out}: the folder {out.parent} does not exist")
-    if out.exists():
+    if os.path.lexists(out):
+        require(out.is_file() and not out.is_symlink(), f"{out} exists and is no plain file: choose another --out")
         with out.open("rb") as file:
             head = file.read(200)
         require(not head or SIGNATURE.encode() in head, f"{out} exists and is no report: choose another --out")

@@ -18,6 +18,7 @@ from train_elt import UserError, require
 
 RUN_FILES = ("config.json", "metrics.jsonl", "training.json", "model.elt", "result.json")
 LOGGED_SCORES = {"quantized": "quant_bpb", "quantized_ttt": "ttt_bpb"}  # a record has these only in its metrics
+TABLES = ("config", "hashes", "anytime")  # the figures that are no numbers
 Row = dict[str, Any]
 
 
@@ -124,9 +125,11 @@ def read_run(folder: Path, name: str) -> Iterator[History]:
     run = History(name, is_finished(folder))
     for file in ("config.json", "training.json", "result.json"):
         with suppress(FileNotFoundError):
-            if (figures := read_object((folder / file).read_bytes())) is None:
+            figures = read_object((folder / file).read_bytes())
+            if figures is not None and all(isinstance(figures.get(key, {}), dict) for key in TABLES):
+                run.figures |= figures
+            else:
                 run.problems.append(f"{file} is damaged, and is left out")
-            run.figures |= figures or {}
     yield read_files(run, folder / "metrics.jsonl", folder / "model.elt")
 
 
@@ -134,10 +137,14 @@ def read_record(folder: Path, name: str) -> Iterator[History]:
     """A run for each seed. The record keeps the artifact of only one."""
     record = read_submission(folder)
     require(FORMAT_KEY in record, f"{folder} is another project's record: `elt verify` reads those")
-    for seed, result in record["seed_results"].items():
-        run = History(f"{name}/seed{seed}", True, figures={"config": {**record["config"], "seed": seed}, **result})
-        model = folder / "model.elt" if int(seed) == record["artifact_seed"] else None
-        yield read_files(run, folder / f"metrics_seed{int(seed)}.jsonl", model)
+    try:
+        config, kept = record["config"], record["artifact_seed"]
+        seeds = {int(seed): {"config": {**config, "seed": seed}, **run} for seed, run in record["seed_results"].items()}
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise UserError(f"{folder / SUBMISSION} is damaged: `elt verify` says how") from None
+    for seed, figures in seeds.items():
+        run, model = History(f"{name}/seed{seed}", True, figures=figures), folder / "model.elt"
+        yield read_files(run, folder / f"metrics_seed{seed}.jsonl", model if seed == kept else None)
 
 
 def read_histories(folders: Sequence[Path]) -> list[History]:

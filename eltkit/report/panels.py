@@ -93,7 +93,9 @@ def losses(runs: Runs, x: str) -> Iterator[Plot | None]:
 
 
 def recent_speed(number: int, run: History, x: str) -> Series:
-    """Tokens a second since the row before. The rows hold the mean since step 1, which would hide a slowdown."""
+    """Tokens a second since the row before. The script logs the mean since step 1, which would hide a slowdown."""
+    if "finetune" in run.figures:  # its steps differ in size, so it logs each stretch's own speed
+        return curve(number, run.rows["step"], x, lambda row: row.get("tokens_per_second"))
     rows = [row for row in run.rows["step"] if {x, "seconds", "tokens_per_second"} <= row.keys()]
     totals = [(0, 0), *((row["seconds"], row["seconds"] * row["tokens_per_second"]) for row in rows)]
     spans = zip(rows, itertools.pairwise(totals), strict=True)
