@@ -135,6 +135,12 @@ def prompt_tokens(tokenizer: Tokenizer, prompt: str) -> list[int]:
     return [tokenizer.bos_id] * (tokenizer.bos_id >= 0) + tokenizer.encode([prompt])[0]
 
 
+def needs_no_space(tokenizer: Tokenizer, prompt: str, tokens: Sequence[int]) -> bool:
+    """Whether the text is yet to start, or ends with a space that the tokenizer stripped and the model will repeat."""
+    spelt = tokenizer.decode(tokens)
+    return not spelt or (prompt[-1:].isspace() and not spelt[-1:].isspace())
+
+
 def stream_text(
     run: Run,
     prompts: Sequence[str],
@@ -146,18 +152,19 @@ def stream_text(
 ) -> Iterator[tuple[int, str]]:
     """Pairs of a prompt's index and more of its continuation, which ends where the model ends the document."""
     tokenizer, generator = run.tokenizer, torch.Generator()
+    require(not isinstance(prompts, str), "prompts are a list of strings: put a single one in brackets")
     require(seed is None or 0 <= seed < 2**63, f"a seed of {seed} is impossible: give 0 to 2^63 - 1")
     generator.manual_seed(generator.seed() if seed is None else seed)
     rows = [prompt_tokens(tokenizer, prompt) for prompt in prompts]
-    begun = [bool(tokenizer.decode(row)) for row in rows]
+    spaced = [needs_no_space(tokenizer, *pair) for pair in zip(prompts, rows, strict=True)]
     decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in rows]  # a character may span tokens
     for step in stream_tokens(
         run.model, rows, max_tokens, loops=loops, sampling=sampling, generator=generator, stop=tokenizer.bos_id
     ):
         for row, token in step.items():
             piece = tokenizer.pieces[token]
-            added_space = int(not begun[row] and tokenizer.loses_space[token])
-            begun[row] |= bool(piece)
+            added_space = int(spaced[row] and tokenizer.loses_space[token])
+            spaced[row] &= not piece
             if text := decoders[row].decode(piece[added_space:]):
                 yield row, text
     for row, decoder in enumerate(decoders):

@@ -1,3 +1,5 @@
+import dataclasses
+import io
 import json
 import math
 import random
@@ -7,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+import sentencepiece as spm
 import torch
 from support import run_tiny
 
@@ -16,7 +19,7 @@ from eltkit.finetune.batches import Example, draw
 from eltkit.finetune.grpo import Reinforced, Rollouts, advantages, grpo_terms
 from eltkit.finetune.records import read_pairs, read_problems
 from eltkit.finetune.reward import Problem, Reward, load_verifier, verdict
-from eltkit.finetune.sft import SFT_SETTABLE, Supervised
+from eltkit.finetune.sft import SFT_SETTABLE, Supervised, encode_pairs
 from eltkit.finetune.tuner import DEFAULTS, tuning_config
 from eltkit.runs import open_run
 from eltkit.sample import GREEDY, complete
@@ -117,6 +120,20 @@ def test_sft_loss_is_ilsd_on_the_responses_alone(base, tmp_path, monkeypatch, mi
     loss = torch.cat(losses).mean()
     torch.testing.assert_close(taken.terms["loss"], loss)
     torch.testing.assert_close(seen[0], torch.autograd.grad(loss, list(tuner.model.parameters())), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("dummy_prefix", [False, True])  # the challenge's kind of tokenizer, and the library's default
+def test_the_space_between_prompt_and_response_is_kept_and_never_doubled(base, monkeypatch, dummy_prefix):
+    spm.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the cat says: meow", "2+2=4"]), model_writer=(proto := io.BytesIO()), model_type="bpe",
+        vocab_size=40, hard_vocab_limit=False, add_dummy_prefix=dummy_prefix, split_digits=True, minloglevel=2,
+    )  # fmt: skip
+    run = dataclasses.replace(base, tokenizer=elt.Tokenizer(proto.getvalue()))
+    pairs = [("cat says:", " meow"), ("cat says: ", "meow"), ("2+2=", "4")]
+    for (prompt, response), example in zip(pairs, encode_pairs(run.tokenizer, pairs), strict=True):
+        steps = [{0: token} for token in example.response]
+        monkeypatch.setattr("eltkit.sample.stream_tokens", lambda *_, steps=steps, **__: steps)
+        assert complete(run, [prompt]) == [response]
 
 
 def test_each_epoch_takes_every_example_once():
@@ -256,6 +273,13 @@ def test_sft_teaches_every_depth_and_leaves_an_artifact_under_the_cap(tuned, cap
     assert rows(tuned, "validation")[-1]["loss"] < 0.1 * rows(tuned)[0]["terms"]["teacher"]
     result = run_tiny(tmp_path, data, ARTIFACT=tuned / "model.elt", VAL_MAX_TOKENS=100, PPM_ENABLED=0)
     assert result["model_sha256"] == run.model_sha256
+
+
+def test_a_fine_tuned_folder_exports_its_own_weights(tuned, tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    assert dispatch(["export", str(tuned), str(tmp_path / "hf")]) == 0
+    exported = safetensors.load_file(tmp_path / "hf" / "model.safetensors")
+    assert torch.equal(exported["model.embed.weight"], open_run(tuned).model.embed.weight)
 
 
 def test_a_folder_is_never_overwritten(tuned, tiny_run, sft_words, tmp_path, capsys):

@@ -124,6 +124,11 @@ def test_impossible_prompts_are_refused(model, prompts, problem):
         generate(model, prompts, 1)
 
 
+def test_a_string_is_not_taken_for_a_batch_of_letters(run):
+    with pytest.raises(UserError, match="list of strings"):
+        complete(run, "The city")
+
+
 def test_a_flat_model_has_one_pass():
     with pytest.raises(UserError, match="flat"):
         generate(random_model(l_max=1), PROMPTS, 1, loops=2)

@@ -19,12 +19,18 @@ SFT_SETTABLE = SETTABLE | {"l_min", "val_loss_every"} | {n for n in KNOBS if n.s
 
 
 def encode_pairs(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> list[Example]:
-    """Prompts are encoded apart from their responses, since that is how a sampler will meet them."""
-    responses = tokenizer.encode([response for _, response in pairs])
-    return [
-        Example(prompt_tokens(tokenizer, prompt), [*response, tokenizer.bos_id])
-        for (prompt, _), response in zip(pairs, responses, strict=True)
-    ]
+    """A prompt is encoded alone, as a sampler will meet it.
+
+    Its response is encoded after it, since most tokenizers add or strip a space at the start of a text. Only where a
+    token would span the two is the response encoded alone.
+    """
+    joined, apart = tokenizer.encode(list(map("".join, pairs))), tokenizer.encode([response for _, response in pairs])
+    examples = []
+    for (text, _), whole, alone in zip(pairs, joined, apart, strict=True):
+        _, *prompt = opening = prompt_tokens(tokenizer, text)
+        response = whole[len(prompt) :] if whole[: len(prompt)] == prompt else alone
+        examples.append(Example(opening, [*response, tokenizer.bos_id]))
+    return examples
 
 
 class Supervised(Tuner):
