@@ -57,6 +57,7 @@ def check_arguments(args: argparse.Namespace) -> None:
         value = getattr(args, name)
         require(value is None or low <= value <= high, f"--{name.replace('_', '-')} {value}: give {low} to {high}")
     require(args.separator != "", "--separator is empty: give the text between documents")
+    require(all(Path(pattern).parts for pattern in args.glob), "--glob needs a pattern for files, such as '*.py'")
     require(not os.path.ismount(args.out), f"--out {args.out} is a mount point: name a new folder within it")
 
 
@@ -108,10 +109,13 @@ def collect(spool: Spool, files: Sequence[Path], reading: Reading) -> None:
             "validation need one each: add text, or divide plain text with --piece-chars or --separator")  # fmt: skip
 
 
+def wanted_val_bytes(text_bytes: int, args: argparse.Namespace) -> float:
+    return args.val_fraction * text_bytes if args.val_fraction else min(VAL_FRACTION * text_bytes, MOST_VAL_BYTES)
+
+
 def convert(spool: Spool, given: Tokenizer | None, folder: Path, args: argparse.Namespace) -> dict[str, Any]:
     """Split and encode the spool's documents into a folder. Returns what prepare.json holds."""
-    wanted = min(VAL_FRACTION * spool.text_bytes, MOST_VAL_BYTES)
-    spool.hold_out(args.val_fraction * spool.text_bytes if args.val_fraction else wanted)
+    spool.hold_out(wanted_val_bytes(spool.text_bytes, args))
     if not given:
         note("training the tokenizer")
     tokenizer = given or fit_tokenizer(spool.texts("train", shuffled=True), args.vocab_size, args.tokenizer_bytes)
@@ -133,8 +137,8 @@ def warnings(summary: dict[str, Any], args: argparse.Namespace) -> Iterator[str]
         yield f"the tokenizer is lossy: its tokens stand for {scored:,} bytes, and the text has {text:,}"
     if not args.tokenizer and summary["vocab_size"] < args.vocab_size:
         yield f"the text supports only {summary['vocab_size']} of the {args.vocab_size} tokens"
-    if (share := summary["val"]["text_bytes"] / text) > 3 * (args.val_fraction or VAL_FRACTION):
-        yield f"documents are few or large, so {share:.1%} of the text is held out; --piece-chars divides plain text"
+    if not 1 / 3 < (held := summary["val"]["text_bytes"]) / wanted_val_bytes(text, args) < 3:
+        yield f"documents are few or large, so {held:,} of {text:,} bytes are held out; --piece-chars cuts plain text"
 
 
 def run(args: argparse.Namespace) -> None:

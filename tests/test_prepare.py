@@ -255,6 +255,7 @@ def test_a_folders_files_are_its_documents(tmp_path, capsys):
 def test_glob_picks_a_folders_files(tmp_path, refusal):
     files = {"in/a.py": b"import os\n", "in/sub/b.py": b"x = 1\n", "in/c.pyc": b"\0"}
     assert "--glob" in refusal(files)
+    assert "--glob needs a pattern" in refusal(files, "--glob", ".")
     assert sorted(sum(read_back(prepare(tmp_path, files, "--glob", "*.py")), [])) == ["import os\n", "x = 1\n"]
 
 
@@ -282,6 +283,11 @@ def test_a_separator_ends_documents_across_blocks(tmp_path, monkeypatch):
     monkeypatch.setattr(documents, "BLOCK_CHARS", 7)
     train, val = read_back(prepare(tmp_path, {"a.txt": "<|end|>".join(TEXTS[:60]).encode()}, "--separator", "<|end|>"))
     assert sorted(train + val) == sorted(TEXTS[:60])
+
+
+def test_a_validation_split_far_under_its_share_gets_a_warning(tmp_path, capsys):
+    prepare(tmp_path, {"book.txt": BOOK[:20_000].encode(), "notice.txt": b"A book."})
+    assert "warning: documents are few or large, so 7 of " in capsys.readouterr().err
 
 
 def test_too_little_text_says_what_to_do(tmp_path, refusal):
