@@ -103,7 +103,9 @@ def parse_groups(arguments: Sequence[str]) -> dict[str, list[Path]]:
             name = pattern = argument
         path = Path(pattern).expanduser()
         matches = [] if path.exists() else [Path(match) for match in sorted(glob.glob(str(path)))]
-        groups.setdefault(name, []).extend([match for match in matches if match.is_dir()] or [path])
+        folders = [match for match in matches if match.is_dir()]
+        files = [match for match in matches if match.name in (RESULT, SUBMISSION)]
+        groups.setdefault(name, []).extend(folders or files or [path])
     return groups
 
 

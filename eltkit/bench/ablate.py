@@ -18,9 +18,9 @@ import numpy as np
 from eltkit import stats
 from eltkit.compare import markdown, show
 from eltkit.report.history import read_histories
-from eltkit.runs import launch, parse_settings
+from eltkit.runs import clean_environment, launch, parse_settings
 from eltkit.shards import append_tokens
-from train_elt import Config, Corpus, World, model_cap, prepare, require, write_file
+from train_elt import Config, Corpus, World, check_config, load_config, model_cap, prepare, require, write_file
 
 Results = dict[int, Any]  # result.json by seed
 
@@ -60,18 +60,27 @@ def arms_of(cfg: Config, seconds: float) -> dict[str, Arm]:
 
 def hold_out(corpus: Corpus, tokens: int, folder: Path) -> None:
     """Write a dataset whose validation split is the last documents of the training split."""
-    last = corpus.train.shards[-1]
+    last, ours = corpus.train.shards[-1], sorted(folder.glob("held_*.bin"))
+    is_source = any(Path(name).parent.resolve() == folder.resolve() for name in corpus.val.names)
+    is_free = ours or not any(folder.glob("*"))
+    require(is_free and not is_source, f"{folder} holds data that the held-out split would replace: name another --out")
     require(len(last) > 2 * tokens, f"--held-out {tokens} is over half of the last training shard: lower it")
     starts = np.flatnonzero(last[: len(last) - tokens + 1] == corpus.tokenizer.bos_id)
     cut = starts[-1] if len(starts) and starts[-1] >= len(last) // 2 else len(last) - tokens
     folder.mkdir(parents=True, exist_ok=True)
-    for old in folder.glob("held_*.bin"):
+    for old in ours:
         old.unlink()
     for number, name in enumerate(corpus.train.names[:-1]):
         (folder / f"held_train_{number:06d}.bin").symlink_to(Path(name).resolve())
     append_tokens(folder / f"held_train_{len(corpus.train.names) - 1:06d}.bin", last[:cut], cut)
     append_tokens(folder / "held_val_000000.bin", last[cut:], len(last) - cut)
     write_file(folder / "tokenizer.model", corpus.tokenizer.proto)
+
+
+def take_cores(shares: list[np.ndarray]) -> None:
+    """Keep this thread's runs on cores of their own, so that one run's compiler never slows another's steps."""
+    if hasattr(os, "sched_setaffinity"):  # only Linux has it
+        os.sched_setaffinity(0, shares.pop().tolist())
 
 
 def sample(results: Results, *keys: str) -> dict[int, float]:
@@ -125,6 +134,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require(min(args.seconds, args.held_out, args.jobs) > 0, "--seconds, --held-out and --jobs must be positive")
+    cores = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    require(args.jobs <= len(cores), f"--jobs {args.jobs} is over the {len(cores)} cores here: lower it")
     knobs: dict[str, Any] = {"PRESET": "cpu", "TTT_ENABLED": "0", **parse_settings(args.settings)}
     cfg, corpus, _ = prepare(knobs, World())
     arms = arms_of(cfg, args.seconds)
@@ -132,10 +143,13 @@ def run(args: argparse.Namespace) -> None:
         require(name in arms, f"--arms {name}: choose from {', '.join(arms)}")
     wanted = {"base", *(args.arms or arms)}
     names = [name for name in arms if name in wanted | {arms[other].against for other in wanted}]
-    hold_out(corpus, args.held_out, args.out / "data")
     knobs |= dict(DATA_PATH=args.out / "data", TOKENIZER_PATH="", MAX_WALLCLOCK_SECONDS=args.seconds)
+    for name in names:  # now, and not when its turn comes
+        check_config(load_config(clean_environment({**knobs, **arms[name].knobs})))
+    hold_out(corpus, args.held_out, args.out / "data")
     if args.jobs > 1:
-        os.environ["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // args.jobs, 1))
+        knobs["OMP_NUM_THREADS"] = len(cores) // args.jobs
+    shares = np.split(np.array(cores[len(cores) % args.jobs :]), args.jobs)
 
     def one(job: tuple[str, int]) -> Any:
         name, seed = job
@@ -147,7 +161,7 @@ def run(args: argparse.Namespace) -> None:
         return result
 
     results: dict[str, Results] = {name: {} for name in names}
-    with ThreadPoolExecutor(args.jobs) as pool:
+    with ThreadPoolExecutor(args.jobs, initializer=take_cores, initargs=(shares,)) as pool:
         for trains in True, False:
             jobs = [(name, seed) for seed in dict.fromkeys(args.seeds) for name in names if arms[name].trains == trains]
             for (name, seed), result in zip(jobs, pool.map(one, jobs), strict=True):

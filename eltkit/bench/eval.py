@@ -7,16 +7,7 @@ import dataclasses
 
 from eltkit.compare import markdown
 from eltkit.runs import open_run
-from train_elt import (
-    Log,
-    Validation,
-    World,
-    check_config,
-    for_scoring,
-    keep_freed_memory,
-    load_corpus,
-    require,
-)
+from train_elt import Log, Validation, World, for_scoring, keep_freed_memory, load_corpus, require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,21 +19,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    require(min(args.stride, *args.lengths) > 0 <= args.targets, "--stride, --lengths and --targets must be positive")
+    require(args.stride <= min(args.lengths), f"--stride {args.stride} exceeds a window of --lengths: lower it")
     keep_freed_memory()
     opened, world = open_run(args.run), World.join({})
     cfg = dataclasses.replace(
         opened.cfg,
+        artifact=str(opened.folder / "model.elt"),  # so that no training shard is needed
         data_path=args.data or opened.cfg.data_path,
-        tokenizer_path=str(opened.folder / "tokenizer.model"),
+        tokenizer_path="" if args.data else str(opened.folder / "tokenizer.model"),
+        vocab_size=0 if args.data else opened.cfg.vocab_size,
         val_max_tokens=args.targets,
     )
-    require(args.stride > 0, f"--stride {args.stride}: give at least 1")
     corpus, model = load_corpus(cfg), for_scoring(opened.model, cfg, world)
+    require(corpus.hashes()["tokenizer"] == opened.tokenizer.sha256, f"--data {args.data} has another tokenizer")
+    require(len(corpus.val) > 1, f"{cfg.data_path} has under two validation tokens: add text")
     rows = []
     for length in args.lengths:
         scores = []
         for stride in args.stride, 0:
-            check_config(setting := dataclasses.replace(cfg, eval_seq_len=length, eval_stride=stride))
+            setting = dataclasses.replace(cfg, eval_seq_len=length, eval_stride=stride)
             validation = Validation(setting, corpus, world, Log())
             validation.network(model, dataclasses.replace(validation.windows, targets=1), cfg.loops)  # compiles
             scores.append(validation.network(model, validation.windows, cfg.loops)[0])

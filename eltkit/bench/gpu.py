@@ -69,6 +69,7 @@ def run(args: argparse.Namespace) -> None:
     if not args.cpu and not (DATASETS / "fineweb10B_sp8192").is_dir():
         knobs["DEMO_BYTES"] = "12000000"
     knobs |= parse_settings(args.settings)
+    require("ARTIFACT" not in knobs, "ARTIFACT skips the phases that this checks: unset it")
     started = time.perf_counter()
     result = launch(args.out, knobs, ranks=max(gpus, 1))
     phases = {name: result[f"{name}_seconds"] for name in ("train", "calibration", "export", "pre_quant", "eval")}

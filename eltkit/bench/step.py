@@ -16,6 +16,7 @@ from train_elt import Log, Trainer, World, keep_freed_memory, prepare, require
 
 
 def warm_trainer(knobs: Mapping[str, str], world: World) -> Trainer:
+    require(not knobs.get("ARTIFACT"), "ARTIFACT takes no training step: unset it")
     cfg, corpus, _ = prepare(knobs, world)
     trainer = Trainer(cfg, corpus, world, Log(), Path())  # it saves nothing, since it is never told to train
     trainer.warm_up()

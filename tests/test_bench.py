@@ -1,0 +1,151 @@
+"""The benchmarks of training and scoring, for real, at the tiny size."""
+
+import json
+import re
+import shutil
+import statistics
+
+import numpy as np
+import pytest
+import torch
+from support import random_model, tiny_env, write_shard
+from torch.utils.flop_counter import FlopCounterMode
+
+pytest.importorskip("scipy")
+
+import train_elt as elt
+from eltkit.bench import ablate, gpu
+from eltkit.cli import dispatch
+from eltkit.runs import clean_environment
+
+
+def bench(*words):
+    return dispatch(["bench", *map(str, words)])
+
+
+def table_rows(text):
+    """A Markdown table's cells, by the first cell of each row."""
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("|")]
+    return {row[0]: row[1:] for row in rows[2:]}
+
+
+def test_step_times_each_kind_of_step_and_a_launch(data, capsys):
+    assert bench("step", "PRESET=tiny", f"DATA_PATH={data}", "--repeats", 2) == 0
+    rows = table_rows(out := capsys.readouterr().out)
+    assert list(rows) == ["flat", "looped", "looped with ILSD"]
+    for milliseconds, speed in rows.values():
+        assert 512_000 / float(speed.replace(",", "")) == pytest.approx(float(milliseconds), rel=0.01, abs=0.06)
+    assert re.search(r"ILSD adds -?[\d.]+% .*\nLaunch to the end of step 1.*: [\d.]+ s", out)
+
+
+def test_eval_gives_the_runs_own_score_at_its_own_window(tiny_run, capsys):
+    assert bench("eval", tiny_run, "--lengths", 64, 128, "--stride", 16, "--targets", 0) == 0
+    rows, result = table_rows(out := capsys.readouterr().out), json.loads((tiny_run / "result.json").read_bytes())
+    assert list(rows) == ["64", "128"] and f"{result['val_tokens']:,} targets" in out
+    assert rows["64"][2] == f"{result['nn_bpb']:.4f}"
+    assert float(rows["64"][0]) == pytest.approx(result["nn_bpb"], abs=0.05)
+
+
+def test_eval_refuses_data_of_another_tokenizer(tiny_run, data, tmp_path, capsys):
+    shutil.copy(data / "demo_val_000000.bin", tmp_path)
+    (tmp_path / "other.model").write_bytes(elt.train_tokenizer(elt.demo_documents(200_000)[0][:2], 400).proto)
+    assert bench("eval", tiny_run, "--data", tmp_path) == 1
+    assert "another tokenizer" in capsys.readouterr().err
+    (tmp_path / "other.model").unlink()
+    write_shard(tmp_path / "demo_val_000000.bin", [1, 5, 60000])
+    assert bench("eval", tiny_run, "--data", tmp_path) == 1
+    assert "holds token 60000" in capsys.readouterr().err
+
+
+def test_gpu_check_rehearses_every_phase(data, tmp_path):
+    assert bench("gpu", "PRESET=tiny", f"DATA_PATH={data}", "--cpu", "--peak-tflops", 1, "--out", tmp_path) == 0
+    report, result = (json.loads((tmp_path / name).read_bytes()) for name in ("gpu-check.json", "result.json"))
+    assert report["recompiles"] == 0 and report["bytes_total"] == result["bytes_total"]
+    assert {"train", "calibration", "export", "eval"} <= report["phase_seconds"].keys()
+    steps = report["steps_on_one_device"]
+    flops = {name: step["flop_utilisation"] * 1e12 / step["tokens_per_second"] for name, step in steps.items()}
+    model = elt.load_model((tmp_path / "model.elt").read_bytes())
+    assert (flops["flat"], flops["looped"]) == pytest.approx([gpu.flops_per_token(model, loops) for loops in (1, 3)])
+
+
+@pytest.mark.parametrize("loops", [1, 3])
+def test_flops_are_those_that_torch_counts(loops):
+    model = random_model(train_seq_len=1)  # with more positions, torch counts the masked half of attention too
+    with FlopCounterMode(display=False) as counter:
+        model.logits(model(torch.ones(1, 1, dtype=torch.int64), loops))
+    assert gpu.flops_per_token(model, loops) == 3 * counter.get_total_flops()
+
+
+def test_every_arm_is_a_valid_and_different_setting_of_the_cpu_preset():
+    def config(knobs):
+        return elt.load_config(clean_environment({"PRESET": "cpu", "TTT_ENABLED": 0, **knobs}))
+
+    configs = [config(arm.knobs) for arm in ablate.arms_of(config({}), 60).values()]
+    assert len(set(configs)) == len(configs)
+    for cfg in configs:
+        elt.check_config(cfg)
+        assert elt.smallest_model_bytes(cfg) < elt.model_cap(cfg)
+
+
+def test_held_out_text_is_whole_documents_that_training_loses(data, tmp_path):
+    def tokens(stream):
+        return stream.read(0, len(stream))
+
+    def corpus(folder):
+        return elt.load_corpus(elt.load_config(tiny_env(tmp_path, folder)))
+
+    for _ in range(2):  # a resumed benchmark writes it again
+        ablate.hold_out(corpus(data), 1000, tmp_path / "held")
+    held = corpus(tmp_path / "held")
+    assert np.array_equal(np.concatenate([tokens(held.train), tokens(held.val)]), tokens(corpus(data).train))
+    assert len(held.val) >= 1000 and tokens(held.val)[0] == held.tokenizer.bos_id
+    for source, folder in (held, tmp_path / "held"), (corpus(data), shutil.copytree(data, tmp_path / "mine")):
+        with pytest.raises(elt.UserError, match="name another --out"):
+            ablate.hold_out(source, 1000, folder)
+
+
+def test_effective_speed_up_is_the_time_that_a_gain_is_worth():
+    base, halved = {1: {"nn_bpb": 2.0}}, {1: {"nn_bpb": 2.1}}
+    speed_ups = [ablate.effective_speed_up(base, halved, {1: {"nn_bpb": bpb}}) for bpb in (1.9, 2.0, 2.1)]
+    assert speed_ups == pytest.approx([2, 1, 0.5])
+
+
+def test_ablate_pairs_seeds_and_rescores_the_bases_artifact(data, tmp_path, capsys, monkeypatch):
+    def launch(folder, knobs, quiet):  # in this process, which spares each run its imports
+        return elt.run(clean_environment({**knobs, "OUT_DIR": folder, "RESUME": 1}), elt.World())
+
+    def results(arm):
+        return [json.loads((tmp_path / arm / f"seed{seed}" / "result.json").read_bytes()) for seed in (1, 2)]
+
+    monkeypatch.setattr(ablate, "launch", launch)
+    monkeypatch.setattr(elt.signal, "signal", lambda *_: None)  # only the main thread may set a handler
+    options = "--out", tmp_path, "--held-out", 1000, "--seeds", 1, 2, "--arms", "layer-grain", "half-time", "ttt"
+    assert bench("ablate", "PRESET=tiny", f"DATA_PATH={data}", "ITERATIONS=4", "TTT_CHUNK_TOKENS=512", *options) == 0
+    rows = table_rows(out := capsys.readouterr().out)
+    assert list(rows) == ["base", "layer-grain", "half-time", "ttt"]
+    pairs = list(zip(results("base"), results("ttt"), strict=True))
+    assert all(old["model_sha256"] == new["model_sha256"] and new["ttt_bpb"] for old, new in pairs)
+    change = statistics.fmean(new["val_bpb"] - old["val_bpb"] for old, new in pairs)
+    assert rows["ttt"][5].startswith(f"{change:+.4f} ± ")
+    assert results("half-time")[0]["config"]["max_wallclock_seconds"] == 30
+    assert re.search(r"layer-grain: effective speed-up .* embed [\d.]+, .*layer1\.pass3 [\d.]+", out)
+
+
+@pytest.mark.parametrize(
+    "words, cause",
+    [
+        ("step --repeats 0", "--repeats"),
+        ("step ARTIFACT=model.elt", "ARTIFACT"),
+        ("eval nowhere", "no model.elt"),
+        ("eval nowhere --lengths 32", "--stride 64"),
+        ("gpu", "no CUDA GPU"),
+        ("ablate --jobs 100000", "--jobs"),
+        ("ablate PRESET=tiny DATA_PATH={data} --arms nothing", "choose from base"),
+        ("ablate PRESET=tiny DATA_PATH={data}", "--held-out"),
+        ("ablate PRESET=tiny DATA_PATH={data} L_MIN=2", "L_MIN=2 with L_MAX=1"),
+    ],
+)
+def test_bad_arguments_are_named_before_anything_is_written(words, cause, data, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert bench(*(word.format(data=data) for word in words.split())) == 1
+    assert cause in capsys.readouterr().err and not any(tmp_path.iterdir())
