@@ -13,7 +13,20 @@ from pathlib import Path
 from typing import Any
 
 import train_elt
-from train_elt import KNOBS, Config, Model, Tokenizer, UserError, load_model, read_config, read_file, require, sha256
+from eltkit.submission import SUBMISSION, read_submission
+from train_elt import (
+    DATASETS,
+    KNOBS,
+    Config,
+    Model,
+    Tokenizer,
+    UserError,
+    load_model,
+    read_config,
+    read_file,
+    require,
+    sha256,
+)
 
 SCRIPT = Path(train_elt.__file__)
 
@@ -29,13 +42,31 @@ class Run:
     model_sha256: str
 
 
+def is_record(folder: Path) -> bool:
+    return (folder / SUBMISSION).exists()
+
+
+def stored_config(folder: Path) -> Config:
+    if not is_record(folder):
+        return read_config(folder)
+    stored = read_submission(folder).get("config", {})
+    known: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items() if name in KNOBS}
+    return Config(**known)
+
+
 def open_run(path: Path | str) -> Run:
+    """The model of a finished run, or of a record."""
     folder = Path(path).parent if Path(path).name == "model.elt" else Path(path)
     require((folder / "model.elt").is_file(), f"{folder} holds no model.elt: name the folder of a finished run")
     blob = read_file(folder / "model.elt", "the artifact")
-    tokenizer = Tokenizer(read_file(folder / "tokenizer.model", "the tokenizer"), str(folder / "tokenizer.model"))
+    cfg, path = stored_config(folder), folder / "tokenizer.model"
+    if is_record(folder) and not path.exists():  # a record leaves out the challenge's tokenizers
+        path = DATASETS.parent / "tokenizers" / f"fineweb_{cfg.vocab_size}_bpe.model"
+        fetch = f"make data VOCAB_SIZE={cfg.vocab_size} TRAIN_SHARDS=0"
+        require(path.exists(), f"{folder} needs the challenge's tokenizer, {path}: run `{fetch}`")
+    tokenizer = Tokenizer(read_file(path, "the tokenizer"), str(path))
     model = load_model(blob, tokenizer.sha256)
-    cfg = dataclasses.replace(read_config(folder), **dataclasses.asdict(model.shape))
+    cfg = dataclasses.replace(cfg, **dataclasses.asdict(model.shape))
     return Run(folder, cfg, tokenizer, model, sha256(blob))
 
 

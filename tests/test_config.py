@@ -136,7 +136,7 @@ def test_mixer_tables_that_cannot_be_had_are_refused_before_training(tmp_path, d
         raise OSError(12, "Cannot allocate memory")
 
     monkeypatch.setattr(elt, "mmap", types.SimpleNamespace(**vars(elt.mmap) | dict(mmap=refuse)))
-    with pytest.raises(elt.UserError, match="999 MB: lower PPM_MEMORY_MB"):
+    with pytest.raises(elt.UserError, match="cannot give the mixer .* MB: lower PPM_MEMORY_MB"):
         run_small(tmp_path / "run", data, PPM_ENABLED=1, PPM_MEMORY_MB=999)
     assert not (tmp_path / "run").exists()
 

@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 from eltkit.cli import dispatch
+from eltkit.runs import open_run
 from eltkit.submission import pages
+from train_elt import UserError
 
 RECORDS = Path(__file__).parents[1] / "records"
 FOLDERS = sorted(path for path in RECORDS.glob("[!.]*") if path.is_dir())
@@ -21,3 +23,11 @@ def test_the_record_verifies(folder):
 
 def test_the_leaderboard_is_up_to_date():
     assert (RECORDS / "README.md").read_text("utf-8") == pages.leaderboard(RECORDS), "run `elt record --leaderboard`"
+
+
+def test_the_demo_record_opens_as_a_run_and_the_cpu_record_names_its_tokenizer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    opened = open_run(RECORDS / "demo")
+    assert (opened.cfg.preset, opened.cfg.vocab_size) == ("demo", opened.tokenizer.size)
+    with pytest.raises(UserError, match="make data VOCAB_SIZE=1024"):
+        open_run(RECORDS / "cpu")

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from harness import SMALL, flat, quick_compiler, read_json
+from harness import SMALL as SMALL_RUN
+from harness import flat, quick_compiler, read_json
 from support import random_model, run_tiny, tiny_config, write_shard
 
 import train_elt as elt
@@ -204,7 +205,7 @@ def test_a_runs_headline_covers_every_target_and_every_byte(tiny_run, data):
 @pytest.fixture
 def rescore(tmp_path, tiny_run, data):
     folders = (tmp_path / str(number) for number in itertools.count())
-    knobs = {name: value for name, value in SMALL.items() if name.lower() not in elt.SHAPE_KNOBS}
+    knobs = {name: value for name, value in SMALL_RUN.items() if name.lower() not in elt.SHAPE_KNOBS}
     knobs |= dict(ARTIFACT=tiny_run / "model.elt", SAVE_NLL=1)
     return lambda data=data, **more: run_tiny(next(folders), data, **knobs | more)
 

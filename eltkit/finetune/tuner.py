@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from eltkit.finetune.batches import Batch, Example, batches
-from eltkit.runs import Run
+from eltkit.runs import Run, is_record
 from eltkit.sample import generate
 from train_elt import (
     FREE_ON_RESUME,
@@ -73,7 +73,7 @@ class Step(NamedTuple):
 
 def stored_options(folder: Path) -> dict[str, Any]:
     """What config.json says of the fine-tuning in a folder: nothing, for a run of the script."""
-    return json.loads((folder / "config.json").read_bytes()).get("finetune", {})
+    return {} if is_record(folder) else json.loads((folder / "config.json").read_bytes()).get("finetune", {})
 
 
 def pretraining_rates(run: Run) -> dict[str, float]:
