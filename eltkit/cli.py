@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -59,6 +60,9 @@ def dispatch(argv: Sequence[str]) -> int:
         return module.run(parser.parse_args(argv[len(words) :])) or 0
     except ModuleNotFoundError as error:
         problem = f"this command needs {error.name}: run `make setup`, or install the package with its [kit,hf] extras"
+    except BrokenPipeError:  # a reader such as `head` has had enough, and the last flush must not fail as well
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except OSError as error:
         problem = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     except KeyboardInterrupt:
