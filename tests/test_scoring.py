@@ -257,3 +257,20 @@ def test_one_target_is_enough_and_none_is_refused(rescore, tmp_path, data):
     write_shard(folder / "demo_val_000000.bin", [1])
     with pytest.raises(elt.UserError, match="under two validation tokens"):
         rescore(folder)
+
+
+def test_a_finished_scoring_run_is_not_shown_for_an_artifact_that_has_changed(tmp_path, tiny_run, data):
+    artifact = shutil.copy(tiny_run / "model.elt", tmp_path / "mine.elt")
+    knobs = dict(ARTIFACT=artifact, RESUME=1, VAL_MAX_TOKENS=50, PPM_ENABLED=0)
+    run_tiny(tmp_path / "scored", data, **knobs)
+    run_tiny(tmp_path / "other", data, **knobs | dict(ARTIFACT="", ITERATIONS=1))
+    shutil.copy(tmp_path / "other" / "model.elt", artifact)
+    with pytest.raises(elt.UserError, match="has changed since"):
+        run_tiny(tmp_path / "scored", data, **knobs)
+
+
+def test_validation_targets_without_text_are_refused(tmp_path, data):
+    folder = shutil.copytree(data, tmp_path / "data")
+    write_shard(folder / "demo_val_000000.bin", [1, 1, 1])
+    with pytest.raises(elt.UserError, match="hold no text"):
+        run_tiny(tmp_path / "run", folder)
