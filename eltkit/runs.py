@@ -21,6 +21,7 @@ from train_elt import (
     Model,
     Tokenizer,
     UserError,
+    config_from_json,
     load_model,
     read_config,
     read_file,
@@ -47,11 +48,7 @@ def is_record(folder: Path) -> bool:
 
 
 def stored_config(folder: Path) -> Config:
-    if not is_record(folder):
-        return read_config(folder)
-    stored = read_submission(folder).get("config", {})
-    known: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items() if name in KNOBS}
-    return Config(**known)
+    return config_from_json(read_submission(folder).get("config", {})) if is_record(folder) else read_config(folder)
 
 
 def open_run(path: Path | str) -> Run:

@@ -13,7 +13,7 @@ import numpy as np
 
 from eltkit.runs import clean_environment, launch_command
 from eltkit.submission import TOKENIZER, Submission
-from train_elt import DATASETS, KNOBS, Config, Corpus, find_tokenizer, load_corpus, require, sha256
+from train_elt import DATASETS, KNOBS, Config, Corpus, config_from_json, find_tokenizer, load_corpus, require, sha256
 
 DEMO, FINEWEB, FINEWEB_SAMPLE, OWN = "demo", "fineweb", "fineweb-sample", "own"
 # The challenge's tokenizers are other people's files, and `make data` fetches them, so a record never holds one.
@@ -48,7 +48,7 @@ class Data:
     ) -> "Data":
         if tokenizer is None and (record / TOKENIZER).exists():
             tokenizer = record / TOKENIZER
-        cfg = Config(**known_knobs(submission["config"]))
+        cfg = config_from_json(submission["config"])
         return Data.open(
             dataclasses.replace(cfg, data_path=str(folder or ""), tokenizer_path=str(tokenizer or ""), **more)
         )
