@@ -7,37 +7,44 @@ import importlib
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+
+class Command(NamedTuple):
+    module: str  # within eltkit; it has `add_arguments(parser)` and `run(args)`, and its docstring is the help
+    summary: str
+
 
 COMMANDS = {
-    "prepare": "turn your text into a tokenizer and shards",
-    "compress": "arithmetic-code a text file with a run's scorer",
-    "decompress": "restore that file",
-    "pack": "shrink the script to the train_gpt.py that a record counts",
-    "record": "run a preset over several seeds and write the challenge's folder",
-    "verify": "audit a record",
-    "reproduce": "run a record again and compare",
-    "compare": "statistics over groups of runs",
-    "report": "one HTML page for some runs, or for a live one",
-    "sample": "generate text at any depth",
-    "export": "write a Hugging Face folder",
-    "finetune": "supervised fine-tuning and GRPO",
-    "bench": "the benchmarks behind the docs' figures",
+    "prepare": Command("prepare", "turn your text into a tokenizer and shards"),
+    "compress": Command("compress", "arithmetic-code a text file with a run's scorer"),
+    "decompress": Command("decompress", "restore that file"),
+    "pack": Command("records.pack", "shrink the script to the train_gpt.py that a record counts"),
+    "record": Command("records.record", "run a preset over several seeds and write the challenge's folder"),
+    "verify": Command("records.verify", "audit a record"),
+    "reproduce": Command("records.reproduce", "run a record again and compare"),
+    "compare": Command("experiments.compare", "statistics over groups of runs"),
+    "report": Command("report", "one HTML page for some runs, or for a live one"),
+    "sample": Command("sample", "generate text at any depth"),
+    "export": Command("export", "write a Hugging Face folder"),
+    "finetune": Command("finetune", "supervised fine-tuning and GRPO"),
+    "bench": Command("bench", "the benchmarks behind the docs' figures"),
 }
 BENCHMARKS = {
-    "mixer": "the mixer's gain over GPT-2, its speed, and the random-token demonstration",
-    "eval": "the carried network pass against stride 64",
-    "quant": "both quantization recipes at the same size",
-    "step": "the time of a training step, with and without ILSD",
-    "ablate": "ablations at equal wall clock, with paired seeds",
-    "sample": "decoding speed, with and without the cache",
-    "arithmetic": "fine-tuning and GRPO on generated arithmetic",
-    "survive": "kills, signals and dead ranks against an undisturbed run",
-    "gpu": "every phase at the challenge's shape, with a JSON report",
+    "mixer": Command("bench.mixer", "the mixer's gain over GPT-2, its speed, and the random-token demonstration"),
+    "eval": Command("bench.eval", "the carried network pass against stride 64"),
+    "quant": Command("bench.quant", "both quantization recipes at the same size"),
+    "step": Command("bench.step", "the time of a training step, with and without ILSD"),
+    "ablate": Command("bench.ablate", "ablations at equal wall clock, with paired seeds"),
+    "sample": Command("bench.sample", "decoding speed, with and without the cache"),
+    "arithmetic": Command("bench.arithmetic", "fine-tuning and GRPO on generated arithmetic"),
+    "survive": Command("bench.survive", "kills, signals and dead ranks against an undisturbed run"),
+    "gpu": Command("bench.gpu", "every phase at the challenge's shape, with a JSON report"),
 }
 
 
-def choose(prog: str, choices: Mapping[str, str], argv: Sequence[str]) -> str:
-    listing = "\n".join(f"  {name:12}{text}" for name, text in choices.items())
+def choose(prog: str, choices: Mapping[str, Command], argv: Sequence[str]) -> str:
+    listing = "\n".join(f"  {name:12}{command.summary}" for name, command in choices.items())
     parser = argparse.ArgumentParser(
         prog,
         usage=f"{prog} NAME ...",
@@ -51,10 +58,12 @@ def choose(prog: str, choices: Mapping[str, str], argv: Sequence[str]) -> str:
 def dispatch(argv: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
     words = [choose("elt", COMMANDS, argv)]
+    command = COMMANDS[words[0]]
     if words == ["bench"]:
         words.append(choose("elt bench", BENCHMARKS, argv[1:]))
+        command = BENCHMARKS[words[1]]
     try:
-        module = importlib.import_module(".".join(["eltkit", *words]))
+        module = importlib.import_module(f"eltkit.{command.module}")
         parser = argparse.ArgumentParser(" ".join(["elt", *words]), description=module.__doc__)
         module.add_arguments(parser)
         return module.run(parser.parse_args(argv[len(words) :])) or 0

@@ -9,7 +9,8 @@ import pytest
 
 scipy_stats = pytest.importorskip("scipy.stats")
 
-from eltkit import compare, stats  # noqa: E402
+from eltkit import stats  # noqa: E402
+from eltkit.experiments import compare  # noqa: E402
 from train_elt import UserError  # noqa: E402
 
 OLD = {1: 2.00, 2: 2.10, 3: 2.20}

@@ -18,7 +18,7 @@ pytest.importorskip("safetensors")
 import train_elt as elt
 from eltkit.cli import dispatch
 from eltkit.export import export
-from eltkit.hf.bundle import bundle
+from eltkit.export.bundle import bundle
 from eltkit.runs import open_run
 from eltkit.sample import GREEDY, generate, prompt_tokens
 

@@ -11,9 +11,9 @@ import pytest
 pytest.importorskip("python_minifier")
 
 import train_elt as elt
-from eltkit import pack
-from eltkit.packing.c import minify_c
-from eltkit.packing.python import minify
+from eltkit.records import pack
+from eltkit.records.packing.c import minify_c
+from eltkit.records.packing.python import minify
 from eltkit.runs import SCRIPT
 
 AWKWARD_PYTHON = '''

@@ -12,8 +12,8 @@ import zstandard
 from support import run_tiny, tiny_config
 
 import train_elt as elt
-from eltkit import documents, shards
 from eltkit.cli import dispatch
+from eltkit.prepare import documents, shards
 
 pytest.importorskip("tqdm")
 

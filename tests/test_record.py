@@ -17,12 +17,12 @@ from support import write_shard
 pytest.importorskip("python_minifier")
 
 import train_elt as elt
-from eltkit import record as recorder
-from eltkit import reproduce
 from eltkit.cli import dispatch
+from eltkit.records import data as record_data
+from eltkit.records import pages, reproduce
+from eltkit.records import record as recorder
+from eltkit.records.submission import headline, read_submission
 from eltkit.runs import SCRIPT
-from eltkit.submission import data as record_data
-from eltkit.submission import headline, pages, read_submission
 
 NOTE = "# <script>*bold*</script> | [link](x)"
 COMMAND = "record", "tiny", "ITERATIONS=6", "--seeds", "5,3", "--note", NOTE

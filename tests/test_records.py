@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from eltkit.cli import dispatch
+from eltkit.records import pages
 from eltkit.runs import open_run
-from eltkit.submission import pages
 from train_elt import UserError
 
 RECORDS = Path(__file__).parents[1] / "records"

@@ -12,7 +12,7 @@ from eltkit import sample
 from eltkit.cli import dispatch
 from eltkit.runs import open_run
 from eltkit.sample import GREEDY, Sampling, complete, generate, stream_text, stream_tokens
-from eltkit.speculative import speculate
+from eltkit.sample.speculative import speculate
 from train_elt import UserError
 
 PROMPTS = [[1, 7, 9, 200, 31, 8, 8, 40, 41, 42], [1], [5, 6, 7], [1]]

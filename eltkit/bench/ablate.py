@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eltkit import stats
-from eltkit.compare import markdown, show
+from eltkit.experiments.compare import markdown, show
+from eltkit.prepare.shards import append_tokens
 from eltkit.report.history import read_histories
 from eltkit.runs import clean_environment, launch, parse_settings
-from eltkit.shards import append_tokens
 from train_elt import Config, Corpus, World, check_config, load_config, model_cap, prepare, require, write_file
 
 Results = dict[int, Any]  # result.json by seed

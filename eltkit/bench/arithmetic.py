@@ -23,8 +23,8 @@ from eltkit.finetune import add_number
 from eltkit.finetune.accuracy import accuracy_table, marks_by_loops, show_table
 from eltkit.finetune.records import read_problems
 from eltkit.finetune.reward import Reward
+from eltkit.prepare.shards import MOST_SHARD_TOKENS, write_shards
 from eltkit.runs import open_run
-from eltkit.shards import MOST_SHARD_TOKENS, write_shards
 from train_elt import World, require, train_tokenizer, write_file, write_json
 
 LOW, HIGH, OPERATIONS = 10, 99, 3

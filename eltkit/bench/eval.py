@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
-from eltkit.compare import markdown
+from eltkit.experiments.compare import markdown
 from eltkit.runs import open_run
 from train_elt import Log, Validation, World, for_scoring, keep_freed_memory, load_corpus, require
 

@@ -13,7 +13,7 @@ import torch
 from eltkit.kvcache import decoding
 from eltkit.runs import open_run
 from eltkit.sample import GREEDY, generate
-from eltkit.speculative import speculate
+from eltkit.sample.speculative import speculate
 from train_elt import PRESETS, Model, load_config, new_model, require
 
 Rows = list[list[int]]

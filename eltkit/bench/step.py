@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from eltkit.compare import markdown
+from eltkit.experiments.compare import markdown
 from eltkit.runs import clean_environment, launch_command, parse_settings
 from train_elt import Log, Trainer, World, keep_freed_memory, prepare, require
 

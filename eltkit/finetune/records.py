@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from eltkit.documents import field_text, read_records
 from eltkit.finetune.reward import Problem
+from eltkit.prepare.documents import field_text, read_records
 from train_elt import require
 
 Pair = tuple[str, str]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from eltkit.artifact import model_byte_breakdown
-from eltkit.submission import FORMAT_KEY, SUBMISSION, read_submission
+from eltkit.records.submission import FORMAT_KEY, SUBMISSION, read_submission
 from train_elt import UserError, require
 
 RUN_FILES = ("config.json", "metrics.jsonl", "training.json", "model.elt", "result.json")

@@ -21,10 +21,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from eltkit.documents import PIECE_CHARS, WHOLE_CHARS, Reading, find_files, read_documents
 from eltkit.outputs import staged_folder
-from eltkit.shards import MOST_SHARD_TOKENS, write_shards
-from eltkit.spool import Spool
+from eltkit.prepare.documents import PIECE_CHARS, WHOLE_CHARS, Reading, find_files, read_documents
+from eltkit.prepare.shards import MOST_SHARD_TOKENS, write_shards
+from eltkit.prepare.spool import Spool
 from train_elt import Tokenizer, UserError, read_file, require, train_tokenizer, write_file, write_json
 
 VAL_FRACTION, MOST_VAL_BYTES = 0.05, 2_000_000

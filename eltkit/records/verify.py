@@ -11,11 +11,12 @@ from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from pathlib import Path
 
+from eltkit.records import audit, foreign
+from eltkit.records.data import DEMO, Data, known_knobs, other_sympy, run_seed
+from eltkit.records.findings import FAIL, OK, SKIP, Finding, guarded, judge
+from eltkit.records.pages import artifact_run
+from eltkit.records.submission import FORMAT_KEY, MODEL, PACKED, SOURCE, TOKENIZER, Submission, read_submission
 from eltkit.runs import SCRIPT
-from eltkit.submission import FORMAT_KEY, MODEL, PACKED, SOURCE, TOKENIZER, Submission, audit, foreign, read_submission
-from eltkit.submission.data import DEMO, Data, known_knobs, other_sympy, run_seed
-from eltkit.submission.findings import FAIL, OK, SKIP, Finding, guarded, judge
-from eltkit.submission.pages import artifact_run
 from train_elt import require, sha256
 
 # Room for another processor's rounding, which the mixer's online learning carries along, and for a GPU's bfloat16.

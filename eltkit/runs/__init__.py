@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import train_elt
-from eltkit.submission import SUBMISSION, read_submission
+from eltkit.records.submission import SUBMISSION, read_submission
 from train_elt import (
     DATASETS,
     KNOBS,

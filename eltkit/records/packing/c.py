@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from eltkit.packing.names import short_names
+from eltkit.records.packing.names import short_names
 
 LITERAL = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
 TOKEN = re.compile(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from eltkit.documents import PIECE_CHARS, cut
+from eltkit.prepare.documents import PIECE_CHARS, cut
 from train_elt import SHARD_HEADER_BYTES, SHARD_MAGIC, Tokenizer
 
 BATCH_CHARS = 1_000_000

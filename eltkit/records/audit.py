@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from eltkit.submission import (
+from eltkit.records import data
+from eltkit.records.findings import FAIL, Finding, guarded, judge, logged, read_log, rounds_to, within
+from eltkit.records.pages import artifact_run, figure_lines, validation_text
+from eltkit.records.submission import (
     MAX_CODE_BYTES,
     MODEL,
     PACKED,
@@ -17,13 +20,10 @@ from eltkit.submission import (
     TRACKS,
     Submission,
     configured_limits,
-    data,
     headline,
     log_name,
     schedule_name,
 )
-from eltkit.submission.findings import FAIL, Finding, guarded, judge, logged, read_log, rounds_to, within
-from eltkit.submission.pages import artifact_run, figure_lines, validation_text
 from train_elt import Schedule, load_model, sha256
 
 # Where a log prints each figure of a seed. Wherever it does, the two must agree.

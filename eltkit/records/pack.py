@@ -7,9 +7,9 @@ from pathlib import Path
 
 import brotli
 
-from eltkit.packing.python import minify
+from eltkit.records.packing.python import minify
+from eltkit.records.submission import MAX_CODE_BYTES
 from eltkit.runs import SCRIPT
-from eltkit.submission import MAX_CODE_BYTES
 from train_elt import read_file, require, write_file
 
 # A string literal takes 123 one-byte characters as they are. In base 137, each of the 14 other digits joins the next

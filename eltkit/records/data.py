@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from eltkit.records.submission import TOKENIZER, Submission
 from eltkit.runs import clean_environment, launch_command
-from eltkit.submission import TOKENIZER, Submission
 from train_elt import DATASETS, KNOBS, Config, Corpus, config_from_json, find_tokenizer, load_corpus, require, sha256
 
 DEMO, FINEWEB, FINEWEB_SAMPLE, OWN = "demo", "fineweb", "fineweb-sample", "own"

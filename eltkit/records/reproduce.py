@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from eltkit.submission import FORMAT_KEY, PACKED, Submission, read_submission, schedule_name
-from eltkit.submission.audit import failures
-from eltkit.submission.data import DEMO, FINEWEB, Data, fineweb_folder, other_sympy, run_seed
-from eltkit.verify import TOLERANCE_BPB, add_data_arguments
+from eltkit.records.audit import failures
+from eltkit.records.data import DEMO, FINEWEB, Data, fineweb_folder, other_sympy, run_seed
+from eltkit.records.submission import FORMAT_KEY, PACKED, Submission, read_submission, schedule_name
+from eltkit.records.verify import TOLERANCE_BPB, add_data_arguments
 from train_elt import require
 
 DEVIATIONS = 3

@@ -10,12 +10,12 @@ from typing import Any
 
 import safetensors.torch
 
-from eltkit.hf.bundle import bundle
+from eltkit.export.bundle import bundle
 from eltkit.outputs import staged_folder
 from eltkit.runs import SCRIPT, Run, open_run
 from train_elt import Tokenizer, UserError, Windows, read_file, write_file, write_json
 
-KIT = Path(__file__).parent
+HERE = Path(__file__).parent
 CARD = """\
 ---
 library_name: transformers
@@ -113,12 +113,12 @@ def settings(run: Run) -> dict[str, dict[str, Any]]:
 def export(run: Run, folder: Path) -> None:
     """Write the folder, which must be absent or empty."""
     tensors = dict([*run.model.named_parameters("model"), *run.model.named_buffers("model")])
-    modeling = bundle([SCRIPT, KIT / "kvcache.py", KIT / "hf/modeling.py"], ["EltConfig", "EltForCausalLM"])
+    modeling = bundle([SCRIPT, HERE.parent / "kvcache.py", HERE / "modeling.py"], ["EltConfig", "EltForCausalLM"])
     files = {
         "model.safetensors": safetensors.torch.save(tensors, {"format": "pt"}),
         "tokenizer.model": run.tokenizer.proto,
         "modeling_elt.py": modeling.encode(),
-        "tokenization_elt.py": bundle([SCRIPT, KIT / "hf/tokenization.py"], ["EltTokenizer"]).encode(),
+        "tokenization_elt.py": bundle([SCRIPT, HERE / "tokenization.py"], ["EltTokenizer"]).encode(),
         "README.md": model_card(run).encode(),
     }
     with staged_folder(folder) as path:

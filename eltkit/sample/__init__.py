@@ -15,7 +15,7 @@ from torch import Tensor
 
 from eltkit.kvcache import MOST_REWOUND, Cache, decoding
 from eltkit.runs import Run, open_run
-from eltkit.speculative import speculate
+from eltkit.sample.speculative import speculate
 from train_elt import Model, Tokenizer, UserError, require
 
 

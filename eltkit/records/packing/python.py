@@ -12,8 +12,8 @@ import python_minifier
 from python_minifier.f_string import OuterFString
 from python_minifier.module_printer import ModulePrinter
 
-from eltkit.packing.c import minify_c
-from eltkit.packing.names import short_names
+from eltkit.records.packing.c import minify_c
+from eltkit.records.packing.names import short_names
 from train_elt import UserError, require
 
 DOCSTRING = "This script is packed. Its source, train_elt.py, describes each knob in its --help.\n"

@@ -17,14 +17,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from eltkit import submission as sub
 from eltkit.outputs import staged_folder
-from eltkit.pack import describe, pack
+from eltkit.records import pages
+from eltkit.records import submission as sub
+from eltkit.records.audit import LOGGED, audit, failures
+from eltkit.records.data import CHALLENGE_TOKENIZERS, Data, run_seed
+from eltkit.records.pack import describe, pack
+from eltkit.records.verify import report
 from eltkit.runs import SCRIPT, parse_settings
-from eltkit.submission import pages
-from eltkit.submission.audit import LOGGED, audit, failures
-from eltkit.submission.data import CHALLENGE_TOKENIZERS, Data, run_seed
-from eltkit.verify import report
 from train_elt import KNOBS, PRESETS, Config, check_config, load_config, require, sha256, write_file, write_json
 
 PROJECT, RECORDS = "elt-golf", Path("records")

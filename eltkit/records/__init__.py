@@ -1,0 +1,1 @@
+"""Writing, auditing and reproducing the folders that the challenge accepts."""
