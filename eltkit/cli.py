@@ -9,6 +9,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from eltkit.errors import user_error_class
+
 
 class Command(NamedTuple):
     module: str  # within eltkit; it has `add_arguments(parser)` and `run(args)`, and its docstring is the help
@@ -76,11 +78,7 @@ def dispatch(argv: Sequence[str]) -> int:
         problem = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     except KeyboardInterrupt:
         return 130
-    except Exception as error:
-        from train_elt import UserError
-
-        if not isinstance(error, UserError):
-            raise
+    except user_error_class() as error:
         problem = str(error)
     print(f"error: {problem}", file=sys.stderr)
     return 1

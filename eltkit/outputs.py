@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from train_elt import UserError, require
+from eltkit.errors import require, user_error
 
 
 @contextmanager
@@ -18,7 +18,7 @@ def staged(path: Path, check: Callable[[], None]) -> Iterator[Path]:
     try:
         folder = tempfile.TemporaryDirectory(prefix=".elt-", dir=path.parent)
     except OSError as error:
-        raise UserError(f"{path} cannot be written: {error.strerror}") from None
+        raise user_error(f"{path} cannot be written: {error.strerror}") from None
     with folder:
         yield Path(folder.name, "output")
         check()  # the work may have taken hours

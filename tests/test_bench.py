@@ -119,7 +119,7 @@ def test_ablate_pairs_seeds_and_rescores_the_bases_artifact(data, tmp_path, caps
 
     monkeypatch.setattr(ablate, "launch", launch)
     monkeypatch.setattr(elt.signal, "signal", lambda *_: None)  # only the main thread may set a handler
-    options = "--out", tmp_path, "--held-out", 1000, "--seeds", 1, 2, "--arms", "layer-grain", "half-time", "ttt"
+    options = "--out", tmp_path, "--held-out", 1000, "--seeds", "1,2", "--arms", "layer-grain", "half-time", "ttt"
     assert bench("ablate", "PRESET=tiny", f"DATA_PATH={data}", "ITERATIONS=4", "TTT_CHUNK_TOKENS=512", *options) == 0
     rows = table_rows(out := capsys.readouterr().out)
     assert list(rows) == ["base", "layer-grain", "half-time", "ttt"]

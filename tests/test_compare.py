@@ -161,7 +161,8 @@ def test_two_tokenizers_compare_in_bytes_only(elt_compare):
         ({"val_bpb": math.nan}, "val_bpb = nan"),
         ({"val_bpb": None}, "no number 'val_bpb'; it has val_loss, .*bpb_by_loops.1"),
         ({"config": {"seed": 1}}, "seed 1 twice"),
-        ({"config": None}, 'no "config" with a "seed"'),
+        ({"config": {}}, 'no "config" with a "seed"'),
+        ({"config": None}, "damaged result.json"),
     ],
 )
 def test_bad_results_are_refused(elt_compare, changes, message):
@@ -175,8 +176,8 @@ def test_bad_results_are_refused(elt_compare, changes, message):
     ("file", "text", "message"),
     [
         ("4/train.log", "", "4 has no result.json"),
-        ("2/result.json", '{"val_bpb": 2', "as JSON"),
-        ("submission.json", "[]", 'no "seed_results"'),
+        ("2/result.json", '{"val_bpb": 2', "damaged result.json"),
+        ("submission.json", "{}", 'no "seed_results"'),
         ("submission.json", '{"seed_results": {}}', "has no runs"),
     ],
 )

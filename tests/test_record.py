@@ -21,8 +21,8 @@ from eltkit.cli import dispatch
 from eltkit.records import data as record_data
 from eltkit.records import pages, reproduce
 from eltkit.records import record as recorder
-from eltkit.records.submission import headline, read_submission
-from eltkit.runs import SCRIPT
+from eltkit.records.submission import headline
+from eltkit.runs import SCRIPT, read_submission
 
 NOTE = "# <script>*bold*</script> | [link](x)"
 COMMAND = "record", "tiny", "ITERATIONS=6", "--seeds", "5,3", "--note", NOTE

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eltkit import stats
-from eltkit.experiments.compare import markdown, show
+from eltkit.arguments import add_seeds
 from eltkit.prepare.shards import append_tokens
-from eltkit.report.history import read_histories
-from eltkit.runs import clean_environment, launch, parse_settings
+from eltkit.runs import clean_environment, launch, parse_settings, read_runs
+from eltkit.tables import number, table
 from train_elt import Config, Corpus, World, check_config, load_config, model_cap, prepare, require, write_file
 
 Results = dict[int, Any]  # result.json by seed
@@ -70,8 +70,8 @@ def hold_out(corpus: Corpus, tokens: int, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for old in ours:
         old.unlink()
-    for number, name in enumerate(corpus.train.names[:-1]):
-        (folder / f"held_train_{number:06d}.bin").symlink_to(Path(name).resolve())
+    for index, name in enumerate(corpus.train.names[:-1]):
+        (folder / f"held_train_{index:06d}.bin").symlink_to(Path(name).resolve())
     append_tokens(folder / f"held_train_{len(corpus.train.names) - 1:06d}.bin", last[:cut], cut)
     append_tokens(folder / "held_val_000000.bin", last[cut:], len(last) - cut)
     write_file(folder / "tokenizer.model", corpus.tokenizer.proto)
@@ -91,17 +91,20 @@ def mean(results: Results, *keys: str) -> float:
     return statistics.fmean(sample(results, *keys).values())
 
 
-def table(arms: Mapping[str, Arm], results: Mapping[str, Results]) -> str:
-    rows = []
-    for name, runs in results.items():
-        against = arms[name].against
-        row = [name, f"{mean(runs, 'steps'):.0f}" * arms[name].trains, f"{mean(runs, 'bpb_by_loops', '1'):.4f}"]
-        row += [f"{mean(runs, 'nn_bpb'):.4f}", f"{mean(runs, 'val_bpb'):.4f}"]
-        change = stats.difference(sample(results[against], "val_bpb"), sample(runs, "val_bpb"))
-        more = [against, f"{change.mean:+.4f} ± {show(change.standard_error, '.4f')}", show(change.p_nonzero(), ".3f")]
-        rows.append(row + (more if name != against else [""] * 3))
-    names = "arm", "steps", "at L = 1", "nn_bpb", "val_bpb", "against", "change ± s.e.", "paired p"
-    return markdown(dict(zip(names, zip(*rows, strict=True), strict=True)))
+def arm_row(name: str, arm: Arm, results: Mapping[str, Results]) -> list[str]:
+    runs = results[name]
+    steps = f"{mean(runs, 'steps'):.0f}" if arm.trains else ""
+    scores = [f"{bpb:.4f}" for bpb in (mean(runs, "bpb_by_loops", "1"), mean(runs, "nn_bpb"), mean(runs, "val_bpb"))]
+    if name == arm.against:
+        return [name, steps, *scores, "", "", ""]
+    change = stats.difference(sample(results[arm.against], "val_bpb"), sample(runs, "val_bpb"))
+    with_error = f"{change.mean:+.4f} ± {number(change.standard_error, '.4f')}"
+    return [name, steps, *scores, arm.against, with_error, number(change.p_nonzero(), ".3f")]
+
+
+def arms_table(arms: Mapping[str, Arm], results: Mapping[str, Results]) -> str:
+    header = "arm", "steps", "at L = 1", "nn_bpb", "val_bpb", "against", "change ± s.e.", "paired p"
+    return table(header, [arm_row(name, arms[name], results) for name in results])
 
 
 def effective_speed_up(base: Results, halved: Results, variant: Results) -> float:
@@ -115,8 +118,8 @@ def layer_grain_notes(results: Mapping[str, Results], out: Path) -> list[str]:
     for base, prefix in ("base", ""), ("third", "third-"):
         if {f"{prefix}half-time", name := f"{prefix}layer-grain"} <= results.keys():
             speed_up = effective_speed_up(results[base], results[f"{prefix}half-time"], results[name])
-            histories = read_histories([out / name / f"seed{seed}" for seed in results[name]])
-            last = [history.last_step["layer_grain"] for history in histories]
+            runs = [run for seed in results[name] for run in read_runs(out / name / f"seed{seed}")]
+            last = [run.read_metrics().rows["step"][-1]["layer_grain"] for run in runs]
             weights = ", ".join(f"{key} {statistics.fmean(row[key] for row in last):.2f}" for key in last[0])
             notes.append(f"\n{name}: effective speed-up {speed_up:.2f}×; mean λ: {weights}.")
     return notes
@@ -126,7 +129,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("settings", nargs="*", metavar="KNOB=VALUE", help="for every arm, such as DATA_PATH=DIR")
     parser.add_argument("--out", type=Path, default=Path("runs/ablate"), help="default: %(default)s")
     parser.add_argument("--arms", nargs="+", metavar="ARM", help=f"default: all of {' '.join(arms_of(Config(), 1))}")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="default: 1 2 3")
+    add_seeds(parser, "1,2,3", "every arm is run with each")
     parser.add_argument("--seconds", type=float, default=60, help="of training in each run (default: %(default)s)")
     parser.add_argument("--held-out", type=int, default=100_000, help="tokens to score (default: %(default)s)")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once, which share the cores equally (default: 1)")
@@ -163,7 +166,7 @@ def run(args: argparse.Namespace) -> None:
     results: dict[str, Results] = {name: {} for name in names}
     with ThreadPoolExecutor(args.jobs, initializer=take_cores, initargs=(shares,)) as pool:
         for trains in True, False:
-            jobs = [(name, seed) for seed in dict.fromkeys(args.seeds) for name in names if arms[name].trains == trains]
+            jobs = [(name, seed) for seed in args.seeds for name in names if arms[name].trains == trains]
             for (name, seed), result in zip(jobs, pool.map(one, jobs), strict=True):
                 results[name][seed] = result
-    print("", table(arms, results), *layer_grain_notes(results, args.out), sep="\n")
+    print("", arms_table(arms, results), *layer_grain_notes(results, args.out), sep="\n")

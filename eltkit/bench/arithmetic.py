@@ -18,8 +18,8 @@ from typing import NamedTuple
 import torch
 
 import train_elt
-from eltkit.cli import dispatch
-from eltkit.finetune import add_number
+from eltkit import finetune as tuning
+from eltkit.arguments import add_number
 from eltkit.finetune.accuracy import accuracy_table, marks_by_loops, show_table
 from eltkit.finetune.records import read_problems
 from eltkit.finetune.reward import Reward
@@ -108,7 +108,9 @@ def finetune(args: argparse.Namespace, method: str, start: str, **options: objec
     options |= dict(out=args.out / method, seed=args.seed)
     words = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     paths = [str((args.out / name).absolute()) for name in (start, f"data/{method}.jsonl")]
-    require(not dispatch(["finetune", method, *paths, "--resume", *words]), f"`elt finetune {method}` failed")
+    parser = argparse.ArgumentParser("elt finetune")
+    tuning.add_arguments(parser)
+    tuning.run(parser.parse_args([method, *paths, "--resume", *words]))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
-from eltkit.experiments.compare import markdown
 from eltkit.runs import open_run
+from eltkit.tables import table
 from train_elt import Log, Validation, World, for_scoring, keep_freed_memory, load_corpus, require
 
 
@@ -45,5 +45,5 @@ def run(args: argparse.Namespace) -> None:
         figures = [text for score in scores for text in (f"{score.bpb:.4f}", f"{score.seconds:.1f}")]
         rows.append([str(length), *figures, f"{scores[0].seconds / scores[1].seconds:.1f}×"])
     names = "window", f"stride {args.stride}, bpb", "seconds", "carried, bpb", "carried, seconds", "speed-up"
-    print(markdown(dict(zip(names, zip(*rows, strict=True), strict=True))))
+    print(table(names, rows))
     print(f"\n{scores[0].tokens:,} targets, the network alone.")

@@ -9,44 +9,24 @@ A group is one setting, run once for each seed.
 import argparse
 import glob
 import itertools
-import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from eltkit import stats
-from train_elt import UserError
+from eltkit.errors import require, user_error
+from eltkit.runs import StoredRun, find_runs, read_runs
+from eltkit.runs.folder import LOG, RESULT, SUBMISSION, is_run
+from eltkit.tables import number, table
 
-RESULT, SUBMISSION = "result.json", "submission.json"
 HEADLINE_METRICS = ("val_bpb", "val_loss")
 PER_RUN_KNOBS = {"seed", "run_id", "out_dir", "artifact", "resume"}
 
-
-@dataclass(frozen=True)
-class Result:
-    source: str
-    seed: int
-    values: dict[str, Any]
-
-    def get(self, key: str) -> Any:
-        """The value at a dotted key such as `hashes.val`, or None."""
-        value: Any = self.values
-        for part in key.split("."):
-            value = value.get(part) if isinstance(value, dict) else None
-        return value
-
-    def number(self, key: str) -> float:
-        value = self.get(key)
-        if not isinstance(value, int | float):
-            raise UserError(f"{self.source} has no number {key!r}; it has {', '.join(numeric_keys(self.values))}")
-        if not math.isfinite(value):
-            raise UserError(f"{self.source} has {key} = {value}, which cannot be averaged")
-        return value
+Groups = Mapping[str, Sequence[StoredRun]]
 
 
-Groups = Mapping[str, Sequence[Result]]
+# ---- Reading ----
 
 
 def numeric_keys(result: Mapping[str, Any]) -> Iterable[str]:
@@ -57,41 +37,31 @@ def numeric_keys(result: Mapping[str, Any]) -> Iterable[str]:
             yield from (f"{key}.{inner}" for inner in numeric_keys(value))
 
 
-# ---- Reading ----
+def figure(run: StoredRun, key: str) -> float:
+    value = run.get(key)
+    if not isinstance(value, int | float):
+        raise user_error(f"{run} has no number {key!r}; it has {', '.join(numeric_keys(run.figures))}")
+    require(math.isfinite(value), f"{run} has {key} = {value}, which cannot be averaged")
+    return value
 
 
-def read_runs(file: Path) -> list[Result]:
-    """The run of a result.json, or every seed of a submission.json."""
-    try:
-        data = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read {file} as JSON: {error}") from error
-    is_record = file.name == SUBMISSION
-    try:
-        if not is_record:
-            return [Result(str(file.parent), int(data["config"]["seed"]), data)]
-        return [
-            Result(f"{file.parent} (seed {seed})", int(seed), {**each}) for seed, each in data["seed_results"].items()
-        ]
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        wanted = '"seed_results" with a result for each seed' if is_record else '"config" with a "seed"'
-        raise UserError(f"{file} has no {wanted}") from error
+def load_runs(path: Path) -> list[StoredRun]:
+    """The runs of a run's folder, a record's folder, or a folder of those.
 
-
-def load_runs(path: Path) -> list[Result]:
-    """The runs of a run's folder, a record's folder, or a folder of runs' folders."""
-    if not path.exists():
-        raise UserError(f"{path} does not exist")
-    if path.name in (RESULT, SUBMISSION):
-        return read_runs(path)
-    for name in (SUBMISSION, RESULT):
-        if (path / name).exists():
-            return read_runs(path / name)
-    # A folder with only a log is a run that died. Skipping it would flatter its group, so it is read, and fails.
-    folders = sorted({file.parent for name in (RESULT, "train.log") for file in path.glob(f"*/{name}")})
-    if not folders:
-        raise UserError(f"{path} has no {RESULT} or {SUBMISSION}; a run writes its result only when it finishes")
-    return [each for folder in folders for each in load_runs(folder)]
+    Skipping a run that died would flatter its group, so it is refused.
+    """
+    unfinished = f"has no {RESULT} or {SUBMISSION}; a run writes its result only when it finishes"
+    require(path.exists(), f"{path} does not exist")
+    folders = find_runs(path, depth=1)
+    if not is_run(path):
+        folders = sorted({*folders, *(log.parent for log in path.glob(f"*/{LOG}"))})
+    require(folders, f"{path} {unfinished}")
+    runs = [run for folder in folders for run in read_runs(folder)]
+    for run in runs:
+        require(not run.damaged_files, f"{run} has a damaged {' and '.join(run.damaged_files)}")
+        require(run.record_seed is not None or (run.folder / RESULT).exists(), f"{run} {unfinished}")
+        require(isinstance(run.get("config.seed"), int), f'{run.folder / RESULT} has no "config" with a "seed"')
+    return runs
 
 
 def parse_groups(arguments: Sequence[str]) -> dict[str, list[Path]]:
@@ -112,35 +82,30 @@ def parse_groups(arguments: Sequence[str]) -> dict[str, list[Path]]:
 # ---- Checks ----
 
 
-def differ(a: Result, b: Result, key: str) -> bool:
-    """Records carry no hashes, and other people's carry no counts, so a missing value is not a difference."""
+def differ(a: StoredRun, b: StoredRun, key: str) -> bool:
+    """Other people's records carry no hashes and few counts, so a missing value is not a difference."""
     return None not in (a.get(key), b.get(key)) and a.get(key) != b.get(key)
 
 
-def check_comparable(runs: Sequence[Result], metric: str) -> None:
+def check_comparable(runs: Sequence[StoredRun], metric: str) -> None:
     for a, b in itertools.combinations(runs, 2):
         # Two tokenizers give one text different shards, which leaves its length in bytes as the only evidence.
         retokenized = differ(a, b, "hashes.tokenizer")
         for key in ("val_bytes",) if retokenized else ("val_bytes", "hashes.val"):
             if differ(a, b, key):
                 hint = "; VAL_MAX_TOKENS made a subset" if a.get("val_subset") or b.get("val_subset") else ""
-                raise UserError(
-                    f"{a.source} and {b.source} were scored on different text: "
-                    f"{key} is {a.get(key)} and {b.get(key)}{hint}"
+                raise user_error(
+                    f"{a} and {b} were scored on different text: {key} is {a.get(key)} and {b.get(key)}{hint}"
                 )
         if metric.endswith("loss") and (retokenized or differ(a, b, "val_tokens")):
-            raise UserError(f"{a.source} and {b.source} have different tokenizers, so compare val_bpb, not {metric}")
+            raise user_error(f"{a} and {b} have different tokenizers, so compare val_bpb, not {metric}")
 
 
-def check_seeds(name: str, runs: Sequence[Result]) -> None:
-    if not runs:
-        raise UserError(f"group {name!r} has no runs")
+def check_seeds(name: str, runs: Sequence[StoredRun]) -> None:
+    require(runs, f"group {name!r} has no runs")
     for a, b in itertools.combinations(runs, 2):
-        if a.seed == b.seed:
-            raise UserError(
-                f"group {name!r} has seed {a.seed} twice, in {a.source} and {b.source}; "
-                "a group is one setting, run once for each seed"
-            )
+        twice = f"group {name!r} has seed {a.get('config.seed')} twice, in {a} and {b}"
+        require(differ(a, b, "config.seed"), f"{twice}; a group is one setting, run once for each seed")
 
 
 def caveats(groups: Groups) -> Iterable[str]:
@@ -161,11 +126,12 @@ def caveats(groups: Groups) -> Iterable[str]:
 
 
 def samples_of(groups: Groups, metric: str, scale: float = 1.0) -> list[stats.Sample]:
-    return [{each.seed: scale * each.number(metric) for each in runs} for runs in groups.values()]
+    return [{each.get("config.seed"): scale * figure(each, metric) for each in runs} for runs in groups.values()]
 
 
-def show(value: float, spec: str) -> str:
-    return "-" if math.isnan(value) else format(value, spec)
+def interval(mean: stats.Estimate, spec: str) -> str:
+    low, high = mean.interval()
+    return "-" if math.isnan(low) else f"{low:{spec}} to {high:{spec}}"
 
 
 def summary_columns(samples: Sequence[stats.Sample], metric: str) -> dict[str, list[str]]:
@@ -173,15 +139,13 @@ def summary_columns(samples: Sequence[stats.Sample], metric: str) -> dict[str, l
     spec = ",.4f" if max(abs(each.mean) for each in means) < 100 else ",.1f"
     columns = {
         "seeds": [str(len(sample)) for sample in samples],
-        metric: [show(each.mean, spec) for each in means],
-        "std. error": [show(each.standard_error, spec) for each in means],
-        f"{stats.CONFIDENCE:.0%} interval": [
-            "-" if math.isnan(low) else f"{low:{spec}} to {high:{spec}}" for low, high in (m.interval() for m in means)
-        ],
+        metric: [number(each.mean, spec) for each in means],
+        "std. error": [number(each.standard_error, spec) for each in means],
+        f"{stats.CONFIDENCE:.0%} interval": [interval(each, spec) for each in means],
     }
     if changes := [stats.difference(samples[0], sample) for sample in samples[1:]]:
-        columns["change"] = ["", *(show(each.mean, "+" + spec) for each in changes)]
-        columns["p"] = ["", *(show(each.p_nonzero(), ".2g") for each in changes)]
+        columns["change"] = ["", *(number(each.mean, "+" + spec) for each in changes)]
+        columns["p"] = ["", *(number(each.p_nonzero(), ".2g") for each in changes)]
     return columns
 
 
@@ -190,7 +154,7 @@ def record_column(groups: Groups) -> dict[str, list[str]]:
     counted = [each for runs in groups.values() for each in runs if each.get("val_tokens") and each.get("val_bytes")]
     if len(groups) < 2 or not counted:
         return {}
-    nats_per_bpb = math.log(2) * counted[0].number("val_bytes") / counted[0].number("val_tokens")
+    nats_per_bpb = math.log(2) * figure(counted[0], "val_bytes") / figure(counted[0], "val_tokens")
     baseline, *candidates = samples_of(groups, "val_bpb", nats_per_bpb)
     tests = [stats.record_test(baseline, candidate) for candidate in candidates]
     verdicts = ["-" if math.isnan(p) else f"{'yes' if passed else 'no'} (p = {p:.2g})" for passed, p in tests]
@@ -211,13 +175,7 @@ def method_notes(samples: Mapping[str, stats.Sample]) -> Iterable[str]:
 
 
 def markdown(columns: Mapping[str, Sequence[str]]) -> str:
-    """Padded, so that it also reads well in a terminal."""
-    padded = []
-    for header, cells in columns.items():
-        texts = [text.replace("|", r"\|") for text in (header, *cells)]
-        width = max(3, *map(len, texts))
-        padded.append([text.ljust(width) for text in (texts[0], "-" * width, *texts[1:])])
-    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*padded, strict=True))
+    return table(columns, zip(*columns.values(), strict=True))
 
 
 def comparison_table(folders: Mapping[str, Iterable[Path]], metric: str = "val_bpb") -> str:

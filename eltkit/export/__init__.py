@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,9 @@ import safetensors.torch
 from eltkit.export.bundle import bundle
 from eltkit.outputs import staged_folder
 from eltkit.runs import SCRIPT, Run, open_run
-from train_elt import Tokenizer, UserError, Windows, read_file, write_file, write_json
+from eltkit.runs.folder import RESULT, read_run
+from eltkit.tables import table
+from train_elt import Tokenizer, UserError, Windows, require, write_file, write_json
 
 HERE = Path(__file__).parent
 CARD = """\
@@ -56,16 +57,16 @@ The folder holds the network alone, without the mixer and test-time training tha
 
 def score_table(run: Run) -> str:
     """The run's own scores of this network. A fine-tuned model has none."""
-    if not (path := run.folder / "result.json").exists():
+    stored = read_run(run.folder)
+    require(RESULT not in stored.damaged_files, f"{run.folder / RESULT} is damaged")
+    if stored.get("model_sha256") != run.model_sha256:
         return ""
     try:
-        result = json.loads(read_file(path, "the result"))
-        if result["model_sha256"] != run.model_sha256:
-            return ""
-        rows = [f"| {loops} | {row['bpb']:.4f} | {row['tokens']:,} |\n" for loops, row in result["anytime"].items()]
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise UserError(f"{path} is damaged") from None
-    return "\n## Scores on the run's validation text\n\n| L | bits per byte | tokens |\n|---|---|---|\n" + "".join(rows)
+        rows = [(loops, f"{row['bpb']:.4f}", f"{row['tokens']:,}") for loops, row in stored.figures["anytime"].items()]
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{run.folder / RESULT} is damaged") from None
+    scores = table(["L", "bits per byte", "tokens"], rows, aligned=False)
+    return f"\n## Scores on the run's validation text\n\n{scores}\n"
 
 
 def model_card(run: Run) -> str:

@@ -9,8 +9,8 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from eltkit.arguments import add_number, at_least
 from eltkit.finetune.grpo import Reinforced, Rollouts
 from eltkit.finetune.records import read_pairs, read_problems
 from eltkit.finetune.reward import Problem, Reward, load_verifier
@@ -18,22 +18,6 @@ from eltkit.finetune.sft import SFT_SETTABLE, Supervised
 from eltkit.finetune.tuner import SETTABLE, tuning_config
 from eltkit.runs import Run, open_run, parse_settings
 from train_elt import Config, require
-
-
-def at_least(low: float) -> Callable[[str], Any]:
-    """An argument's type: a finite number of the type of `low`."""
-
-    def number(text: str) -> float:
-        if not low <= (value := type(low)(text)) < math.inf:
-            raise argparse.ArgumentTypeError(f"give at least {low}")
-        return value
-
-    return number
-
-
-def add_number(parser: Any, flag: str, default: float, low: float, text: str) -> None:
-    metavar = "N" if isinstance(low, int) else "X"
-    parser.add_argument(flag, type=at_least(low), default=default, metavar=metavar, help=f"{text} (%(default)s)")
 
 
 def add_tuning(parser: argparse.ArgumentParser, data: str, lr_scale: float) -> None:

@@ -10,20 +10,8 @@ from typing import Any
 from eltkit.records import data
 from eltkit.records.findings import FAIL, Finding, guarded, judge, logged, read_log, rounds_to, within
 from eltkit.records.pages import artifact_run, figure_lines, validation_text
-from eltkit.records.submission import (
-    MAX_CODE_BYTES,
-    MODEL,
-    PACKED,
-    README,
-    SOURCE,
-    TOKENIZER,
-    TRACKS,
-    Submission,
-    configured_limits,
-    headline,
-    log_name,
-    schedule_name,
-)
+from eltkit.records.submission import MAX_CODE_BYTES, PACKED, README, SOURCE, TRACKS, configured_limits, headline
+from eltkit.runs.folder import LOG, MODEL, SCHEDULE, TOKENIZER, Submission, name_in_record
 from train_elt import Schedule, load_model, sha256
 
 # Where a log prints each figure of a seed. Wherever it does, the two must agree.
@@ -68,12 +56,12 @@ def log_problems(submission: Submission, seed: str, log: str) -> Iterator[str]:
 
 
 def check_log(record: Path, submission: Submission, seed: str) -> Iterator[Finding]:
-    problems = log_problems(submission, seed, read_log(record / log_name(seed)))
+    problems = log_problems(submission, seed, read_log(record / name_in_record(LOG, seed)))
     yield judge(f"seed {seed} log", dict.fromkeys(problems), "it gives the figures of submission.json")
 
 
 def check_coverage(record: Path, submission: Submission, seed: str) -> Iterator[Finding]:
-    run, log = submission["seed_results"][seed], read_log(record / log_name(seed))
+    run, log = submission["seed_results"][seed], read_log(record / name_in_record(LOG, seed))
     problems = list(disagreements("the split's length", run["val_tokens"], r" val_tokens:\d+ of #", log))
     if run["val_subset"]:
         problems.append("it is marked as a subset")
@@ -83,8 +71,8 @@ def check_coverage(record: Path, submission: Submission, seed: str) -> Iterator[
 
 
 def check_schedule(record: Path, submission: Submission, seed: str) -> Iterator[Finding]:
-    run, schedule = submission["seed_results"][seed], Schedule.read(record / schedule_name(seed))
-    steps, log = len(schedule.progress), read_log(record / log_name(seed))
+    run, schedule = submission["seed_results"][seed], Schedule.read(record / name_in_record(SCHEDULE, seed))
+    steps, log = len(schedule.progress), read_log(record / name_in_record(LOG, seed))
     figures = {"steps": steps, "train_tokens": steps * schedule.batch_tokens, "train_seconds": schedule.seconds}
     problems = [f"{name} is {run[name]}, and {value} in it" for name, value in figures.items() if run[name] != value]
     problems += disagreements("calibration_batches", schedule.calibration_batches, r"^calibration_batches:#", log)
@@ -105,7 +93,7 @@ def check_headline(record: Path, submission: Submission) -> Iterator[Finding]:
         for name, value in headline(results).items()
         if not same(submission[name], value)
     ]
-    strays = {path.name for path in record.glob("train_seed*.log")} - set(map(log_name, results))
+    strays = {path.name for path in record.glob("train_seed*.log")} - {name_in_record(LOG, seed) for seed in results}
     problems += [f"{name} is left out of the mean" for name in sorted(strays)]
     first, *others = results.values()
     shared = "hashes", "val_tokens", "val_bytes"

@@ -2,8 +2,6 @@
 
 import dataclasses
 import importlib.metadata
-import json
-import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from eltkit.records.submission import TOKENIZER, Submission
-from eltkit.runs import clean_environment, launch_command
-from train_elt import DATASETS, KNOBS, Config, Corpus, config_from_json, find_tokenizer, load_corpus, require, sha256
+from eltkit.runs import launch
+from eltkit.runs.folder import TOKENIZER, Row, Submission
+from train_elt import DATASETS, Config, Corpus, config_from_json, find_tokenizer, load_corpus, sha256
 
 DEMO, FINEWEB, FINEWEB_SAMPLE, OWN = "demo", "fineweb", "fineweb-sample", "own"
 # The challenge's tokenizers are other people's files, and `make data` fetches them, so a record never holds one.
@@ -81,32 +79,13 @@ class Data:
         return knobs
 
 
-def known_knobs(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in config.items() if name in KNOBS}
-
-
 def other_sympy(submission: Submission) -> str:
     """Why the built-in corpus may not be the record's, if there is a reason."""
     theirs, ours = submission["data"].get("sympy"), importlib.metadata.version("sympy")
     return f"the built-in corpus was SymPy {theirs}, and {ours} is installed" if theirs not in (None, ours) else ""
 
 
-def run_seed(
-    script: Path,
-    work: Path,
-    data: Data,
-    knobs: Mapping[str, Any],
-    ranks: int = 1,
-    threads: int = 0,
-    quiet: bool = False,
-) -> dict[str, Any]:
-    """Run a script into work/seed{SEED}, or go on with the run that is there, and return its result.json."""
+def run_seed(script: Path, work: Path, data: Data, knobs: Mapping[str, Any], ranks: int = 1, **options: Any) -> Row:
+    """Run a script into work/seed{SEED}, with `launch`'s options. Only relative paths reach its log."""
     name = f"seed{knobs['SEED']}"
-    env = clean_environment({**knobs, **data.link_into(work), "RUN_ID": name, "OUT_DIR": name, "RESUME": 1})
-    if threads:
-        env |= {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
-    command, output = launch_command(script.resolve(), ranks), subprocess.DEVNULL if quiet else None
-    if not (result := work / name / "result.json").exists():
-        status = subprocess.run(command, cwd=work, env=env, stdout=output).returncode
-        require(status == 0, f"the run in {work / name} ended with status {status}")
-    return json.loads(result.read_bytes())
+    return launch(Path(name), {**knobs, **data.link_into(work), "RUN_ID": name}, script, ranks, cwd=work, **options)

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from eltkit.records.findings import FAIL, OK, SKIP, Finding, guarded, judge, last_digit, logged, read_log, within
-from eltkit.records.submission import CHALLENGE, MODEL, PACKED, TRACKS, Limits, Submission
+from eltkit.records.submission import CHALLENGE, PACKED, TRACKS, Limits
+from eltkit.runs.folder import MODEL, Submission
 
 # The whole validation split in targets, for sp1024 and sp8192: cut to a multiple of the sequence length, and uncut.
 WHOLE_SPLITS = {62_021_632, 62_021_845, 40_540_160}

@@ -17,6 +17,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from eltkit.arguments import add_seeds
 from eltkit.outputs import staged_folder
 from eltkit.records import pages
 from eltkit.records import submission as sub
@@ -25,6 +26,19 @@ from eltkit.records.data import CHALLENGE_TOKENIZERS, Data, run_seed
 from eltkit.records.pack import describe, pack
 from eltkit.records.verify import report
 from eltkit.runs import SCRIPT, parse_settings
+from eltkit.runs.folder import (
+    FORMAT,
+    FORMAT_KEY,
+    LOG,
+    METRICS,
+    MODEL,
+    SCHEDULE,
+    SUBMISSION,
+    TOKENIZER,
+    name_in_record,
+    read_run,
+    read_submission,
+)
 from train_elt import KNOBS, PRESETS, Config, check_config, load_config, require, sha256, write_file, write_json
 
 PROJECT, RECORDS = "elt-golf", Path("records")
@@ -42,13 +56,6 @@ RESULT_KEYS = (
     "versions",
 )
 DEFAULT_TRACKS = {"cpu": "cpu", "demo": "demo", "tiny": "open"}
-
-
-def seed_list(text: str) -> list[int]:
-    seeds = [int(part) for part in text.split(",")]
-    if len(set(seeds)) < len(seeds) or min(seeds) < 0:
-        raise argparse.ArgumentTypeError("give different seeds of at least 0, such as 1,2,3")
-    return seeds
 
 
 def checked_config(args: argparse.Namespace, settings: Mapping[str, str]) -> Config:
@@ -91,26 +98,25 @@ def build_submission(args: argparse.Namespace, plan: Mapping[str, Any], results:
         artifact_seed=args.seeds[0],
         **plan,
         config={name: value for name, value in config.items() if name.upper() not in local},
-        **{sub.FORMAT_KEY: sub.FORMAT},
+        **{FORMAT_KEY: FORMAT},
     )
 
 
 def write_record(out: Path, work: Path, submission: Mapping[str, Any]) -> None:
     """Gather the runs' files. The folder appears whole or not at all."""
     first = work / f"seed{submission['artifact_seed']}"
-    files = {sub.PACKED: work / sub.PACKED, sub.SOURCE: work / sub.SOURCE, sub.MODEL: first / sub.MODEL}
+    files = {sub.PACKED: work / sub.PACKED, sub.SOURCE: work / sub.SOURCE, MODEL: first / MODEL}
     if not pages.artifact_run(submission)["hashes"]["tokenizer"].startswith(CHALLENGE_TOKENIZERS):
-        files[sub.TOKENIZER] = first / sub.TOKENIZER
+        files[TOKENIZER] = first / TOKENIZER
     for seed in submission["seeds"]:
-        files[sub.log_name(seed)] = work / f"seed{seed}" / "train.log"
-        files[sub.schedule_name(seed)] = work / f"seed{seed}" / "schedule.json"
-        files[f"metrics_seed{seed}.jsonl"] = work / f"seed{seed}" / "metrics.jsonl"
+        for name in LOG, SCHEDULE, METRICS:
+            files[name_in_record(name, seed)] = work / f"seed{seed}" / name
     inside = out.resolve().is_relative_to(Path.cwd())
     place = out.resolve().relative_to(Path.cwd()) if inside else RECORDS / out.name
     with staged_folder(out) as folder:
         for name, source in files.items():
             shutil.copyfile(source, folder / name)
-        write_json(folder / sub.SUBMISSION, submission)
+        write_json(folder / SUBMISSION, submission)
         write_file(folder / sub.README, pages.readme(submission, str(place)).encode())
 
 
@@ -142,7 +148,10 @@ def record(args: argparse.Namespace) -> None:
     for number, seed in enumerate(args.seeds, 1):
         print(f"\nseed {seed} ({number} of {len(args.seeds)})", flush=True)
         knobs = {**settings, "PRESET": args.preset, "SEED": seed}
-        results[str(seed)] = result = run_seed(work / sub.PACKED, work, data, knobs, args.ranks)
+        earlier = read_run(work / f"seed{seed}")
+        is_done = earlier.finished and not earlier.damaged_files
+        result = earlier.figures if is_done else run_seed(work / sub.PACKED, work, data, knobs, args.ranks)
+        results[str(seed)] = result
         require(result["hashes"] == hashes, "the data changed while the record ran")
     file_hashes = {name: sha256(content) for name, content in scripts.items()}
     plan = {"preset": args.preset, "settings": settings, "data": data.describe(), "sha256": file_hashes}
@@ -154,7 +163,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("preset", nargs="?", help=", ".join(PRESETS))
     add("settings", nargs="*", metavar="KNOB=VALUE", help="changes to the preset; the shell's variables are ignored")
-    add("--seeds", type=seed_list, default="1337,42,7", help="the first one's artifact is kept (default: %(default)s)")
+    add_seeds(parser, "1337,42,7", "the first one's artifact is kept")
     add("--ranks", type=int, default=1, help="processes on this machine, one for each GPU (default: 1)")
     add("--out", type=Path, help="the record's folder, which must not exist (default: records/PRESET)")
     add("--runs", type=Path, default="runs", help="where the runs and their checkpoints are kept (default: runs)")
@@ -182,7 +191,7 @@ def run(args: argparse.Namespace) -> int:
     args.track = args.track or DEFAULT_TRACKS.get(args.preset, sub.CHALLENGE)
     record(args)
     print(f"\nwrote {args.out}")
-    status, parent = report(audit(args.out, sub.read_submission(args.out))), args.out.parent
+    status, parent = report(audit(args.out, read_submission(args.out))), args.out.parent
     starts_one = parent.name == RECORDS.name and not (parent / sub.README).exists()
     if status == 0 and (starts_one or pages.has_leaderboard(parent)):
         update_leaderboard(parent)

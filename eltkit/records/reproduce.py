@@ -12,8 +12,9 @@ from typing import Any
 
 from eltkit.records.audit import failures
 from eltkit.records.data import DEMO, FINEWEB, Data, fineweb_folder, other_sympy, run_seed
-from eltkit.records.submission import FORMAT_KEY, PACKED, Submission, read_submission, schedule_name
+from eltkit.records.submission import PACKED
 from eltkit.records.verify import TOLERANCE_BPB, add_data_arguments
+from eltkit.runs.folder import FORMAT_KEY, SCHEDULE, Submission, name_in_record, read_submission
 from train_elt import require
 
 DEVIATIONS = 3
@@ -77,9 +78,11 @@ def run(args: argparse.Namespace) -> int:
     args.runs.mkdir(parents=True, exist_ok=True)
     work = Path(tempfile.mkdtemp(prefix=f"reproduce-{record.resolve().name}-", dir=args.runs))
     print(f"The data has the record's hashes. Replaying seed {seed} in {work}", flush=True)
-    replay = (record / schedule_name(seed)).resolve()
+    replay = (record / name_in_record(SCHEDULE, seed)).resolve()
     knobs = {**submission["settings"], "PRESET": submission["preset"], "SEED": seed, "REPLAY": replay}
-    result = run_seed(record / PACKED, work, data, knobs, args.ranks or hardware["ranks"], hardware["threads"])
+    knobs |= dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], hardware["threads"])
+    ranks = args.ranks or hardware["ranks"]
+    result = run_seed(record / PACKED, work, data, knobs, ranks, other_knobs=submission["config"])
     passed, reason = verdict(recorded, result, submission["val_bpb_std"])
     print(f"\n{'reproduced' if passed else 'NOT reproduced'}: {reason}")
     return int(not passed)

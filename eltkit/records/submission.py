@@ -1,20 +1,16 @@
 """A record's folder: its files, its tracks, and the figures of its submission.json."""
 
-import json
 import math
 import statistics
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from train_elt import UserError, require
+from eltkit.runs.folder import FORMAT_KEY, SUBMISSION, read_submission  # noqa: F401
 
-FORMAT_KEY, FORMAT = "elt_format", 1  # what tells our submission.json from other projects'
-SUBMISSION, README = "submission.json", "README.md"
-PACKED, SOURCE, MODEL, TOKENIZER = "train_gpt.py", "train_elt.py", "model.elt", "tokenizer.model"
+README = "README.md"
+PACKED = "train_gpt.py"
+SOURCE = "train_elt.py"
 MAX_CODE_BYTES = 35_000
-
-Submission = Mapping[str, Any]
 
 
 class Limits(NamedTuple):
@@ -39,14 +35,6 @@ def configured_limits(config: Mapping[str, Any]) -> Limits:
     return Limits(config["max_artifact_bytes"], *optional)
 
 
-def log_name(seed: int | str) -> str:
-    return f"train_seed{int(seed)}.log"
-
-
-def schedule_name(seed: int | str) -> str:
-    return f"schedule_seed{int(seed)}.json"
-
-
 def headline(results: Mapping[str, Any]) -> dict[str, Any]:
     """The figures at the top of submission.json, from those of each seed."""
     runs = list(results.values())
@@ -62,15 +50,3 @@ def headline(results: Mapping[str, Any]) -> dict[str, Any]:
         "hardware": " and ".join(sorted(set(machines))),
         "pytorch_version": " and ".join(sorted({run["versions"]["torch"] for run in runs})),
     }
-
-
-def read_submission(folder: Path, parse_float: Any = float) -> Submission:
-    path = folder / SUBMISSION
-    require(path.is_file(), f"{folder} holds no {SUBMISSION}: name a record's folder")
-    try:
-        submission = json.loads(path.read_bytes(), parse_float=parse_float)
-    except ValueError as error:
-        raise UserError(f"{path} is no JSON: {error}") from None
-    require(isinstance(submission, dict), f"{path} holds no JSON object")
-    require(submission.get(FORMAT_KEY, FORMAT) == FORMAT, f"{path} has another {FORMAT_KEY} than {FORMAT}: update elt")
-    return submission

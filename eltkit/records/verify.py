@@ -4,6 +4,7 @@ Other projects' records are read as far as their formats go. No file of a record
 """
 
 import argparse
+import dataclasses
 import itertools
 import tempfile
 from collections import Counter
@@ -12,16 +13,29 @@ from decimal import Decimal
 from pathlib import Path
 
 from eltkit.records import audit, foreign
-from eltkit.records.data import DEMO, Data, known_knobs, other_sympy, run_seed
+from eltkit.records.data import DEMO, Data, other_sympy, run_seed
 from eltkit.records.findings import FAIL, OK, SKIP, Finding, guarded, judge
 from eltkit.records.pages import artifact_run
-from eltkit.records.submission import FORMAT_KEY, MODEL, PACKED, SOURCE, TOKENIZER, Submission, read_submission
-from eltkit.runs import SCRIPT
+from eltkit.records.submission import PACKED, SOURCE
+from eltkit.runs import SCRIPT, stored_config
+from eltkit.runs.folder import FORMAT_KEY, MODEL, TOKENIZER, Row, Submission, read_submission
 from train_elt import require, sha256
 
 # Room for another processor's rounding, which the mixer's online learning carries along, and for a GPU's bfloat16.
 TOLERANCE_BPB = 5e-4
 HEADLINE_ONLY = {"ANYTIME_MAX_TOKENS": 1, "SKIP_QUANTIZED_EVAL": 1, "PPM_SPREAD": 0, "SAVE_NLL": 0}
+
+
+def score_again(record: Path, submission: Submission, data: Data, own_script: bool) -> Row:
+    """The record's own script gets its settings as stored, and the installed one as it spells them today."""
+    settings = submission["config"] if own_script else dataclasses.asdict(stored_config(record))
+    knobs = {name.upper(): value for name, value in settings.items()}
+    knobs |= HEADLINE_ONLY
+    knobs["SEED"] = int(submission["artifact_seed"])
+    knobs["ARTIFACT"] = (record / MODEL).resolve()
+    knobs["VAL_MAX_TOKENS"] = artifact_run(submission)["val_tokens"]
+    with tempfile.TemporaryDirectory(prefix="elt-verify-") as work:
+        return run_seed(record / PACKED if own_script else SCRIPT, Path(work), data, knobs, quiet=True)
 
 
 def check_score(record: Path, submission: Submission, args: argparse.Namespace) -> Iterator[Finding]:
@@ -38,10 +52,7 @@ def check_score(record: Path, submission: Submission, args: argparse.Namespace) 
     require(same_text, f"the validation split here does not start with the record's {claimed['val_tokens']:,} targets")
     yield Finding(OK, "data", f"the tokenizer and the first {claimed['val_tokens']:,} targets have the recorded hashes")
 
-    knobs = {name.upper(): value for name, value in known_knobs(submission["config"]).items()} | HEADLINE_ONLY
-    knobs |= {"SEED": int(submission["artifact_seed"]), "ARTIFACT": artifact, "VAL_MAX_TOKENS": claimed["val_tokens"]}
-    with tempfile.TemporaryDirectory(prefix="elt-verify-") as work:
-        result = run_seed(record / PACKED if args.run_script else SCRIPT, Path(work), data, knobs, quiet=True)
+    result = score_again(record, submission, data, args.run_script)
     tolerances = {"val_tokens": 0, "val_bytes": 0, "val_bpb": TOLERANCE_BPB, "nn_bpb": TOLERANCE_BPB}
     problems = [
         f"{key} is {claimed[key]}, and {result[key]} here"

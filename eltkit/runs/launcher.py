@@ -1,0 +1,76 @@
+"""Starting a script in a process of its own, with exactly the knobs that are given."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from eltkit.errors import require
+from eltkit.runs.folder import Row, read_run
+
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+
+
+def installed_script() -> Path:
+    spec = importlib.util.find_spec("train_elt")
+    if not spec or not spec.origin:
+        raise ModuleNotFoundError("No module named 'train_elt'", name="train_elt")
+    return Path(spec.origin)
+
+
+SCRIPT = installed_script()
+
+
+def parse_settings(words: Iterable[str]) -> dict[str, str]:
+    """KNOB=VALUE words from a command line."""
+    from train_elt import KNOBS
+
+    settings = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        require(equals and name.lower() in KNOBS, f"{name} is no KNOB=VALUE: `python -m train_elt --help` lists them")
+        settings[name.upper()] = value
+    return settings
+
+
+def clean_environment(knobs: Mapping[str, object], other_knobs: Iterable[str] = ()) -> dict[str, str]:
+    """This process's environment with exactly these knobs set, so that none leaks in from the shell.
+
+    `other_knobs` names the knobs of a script other than the installed one, which must not leak in either.
+    """
+    from train_elt import KNOBS, show
+
+    dropped = {name.upper() for name in (*KNOBS, *other_knobs)}
+    kept = {name: value for name, value in os.environ.items() if name not in dropped}
+    return kept | {name.upper(): show(value) for name, value in knobs.items()}
+
+
+def launch_command(script: Path = SCRIPT, ranks: int = 1) -> list[str]:
+    torchrun = [*TORCHRUN, f"--nproc_per_node={ranks}"] if ranks > 1 else []
+    return [sys.executable, *torchrun, str(script)]
+
+
+def launch(
+    folder: Path,
+    knobs: Mapping[str, object],
+    script: Path = SCRIPT,
+    ranks: int = 1,
+    quiet: bool = False,
+    cwd: Path = Path(),
+    other_knobs: Iterable[str] = (),
+) -> Row:
+    """Run a script into a folder, or go on with the run that is there, and return what its result.json holds.
+
+    Relative paths in `folder` and `knobs` start at `cwd`.
+    """
+    env = clean_environment({**knobs, "OUT_DIR": folder, "RESUME": 1}, other_knobs)
+    command = launch_command(script.absolute(), ranks)
+    status = subprocess.run(command, cwd=cwd, env=env, stdout=subprocess.DEVNULL if quiet else None).returncode
+    require(status == 0, f"the run in {cwd / folder} ended with status {status}")
+    run = read_run(cwd / folder)
+    require(run.finished and not run.damaged_files, f"the run in {run} ended without a result")
+    return run.figures
