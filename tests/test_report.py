@@ -4,11 +4,39 @@ import re
 import shutil
 import time
 from html.parser import HTMLParser
+from pathlib import Path
 
+import brotli
+import numpy as np
 import pytest
 
 from eltkit.cli import dispatch
-from eltkit.report import charts
+from eltkit.report import charts, legacy
+from eltkit.report.smoothing import Reading, moving_mean, spread
+
+ROOT = Path(__file__).parent.parent
+DIVIDED_BY_0_1_0 = {
+    "format1_fisher_brotli.elt": {
+        "header": 290,
+        "step sizes": 444,
+        "spreads": 387,
+        "small parameters": 463,
+        "bigram table": 551,
+        "attention": 351,
+        "MLP": 4385,
+        "embedding": 1620,
+    },
+    "format1_rowwise_zstd.elt": {
+        "header": 330,
+        "step sizes": 244,
+        "spreads": 344,
+        "small parameters": 459,
+        "bigram table": 556,
+        "attention": 334,
+        "MLP": 4717,
+        "embedding": 1514,
+    },
+}
 
 
 class Page(HTMLParser):
@@ -76,9 +104,11 @@ def write_run(folder, metrics="", **files):
 
 def test_a_real_runs_curves_are_its_logged_rows(tiny_run, report):
     rows = [json.loads(line) for line in (tiny_run / "metrics.jsonl").read_text().splitlines()]
-    steps, drawn = [row for row in rows if row["event"] == "step"], report(tiny_run).charts
+    steps = [row for row in rows if row["event"] == "step"]
+    drawn = report(tiny_run).charts
     for title, term in {"Teacher's loss": "teacher", "Student's loss": "student", "Distillation": "distill"}.items():
-        assert drawn[title] == {"run": [[row["step"], row["terms"][term]] for row in steps]}
+        logged = drawn[title].get("run as logged", drawn[title]["run"])
+        assert logged == [[row["step"], row.get("mean_terms", row["terms"])[term]] for row in steps]
     keys = {"Learning rate": "lr_scale", "λ": "ilsd_lambda", "Gradient norm": "grad_norm", "Memory": "peak_memory_mb"}
     for title, key in keys.items():
         assert drawn[title] == {"run": [[row["step"], row[key]] for row in steps]}
@@ -92,8 +122,7 @@ def test_a_real_runs_result_is_its_result_json(tiny_run, report):
     stages = page.charts["From the float model to the headline"]
     assert stages["float model"] == [f"{result['pre_quant_bpb']:.4f}"]
     assert stages["mixer and cache"] == [f"{result['val_bpb']:.4f}", f"{result['val_bpb'] - result['nn_bpb']:+.4f}"]
-    expected = [[1e6 / row["tokens_per_second"], row["bpb"]] for row in result["anytime"].values()]
-    assert page.charts["Quality against latency"]["run"] == expected
+    assert [bpb for _, bpb in page.charts["Quality against depth"]["run"]] == list(result["bpb_by_loops"].values())
     sizes = {name: int(cells[0].replace(",", "")) for name, cells in page.charts["Where the bytes went"].items()}
     assert sum(sizes.values()) == result["bytes_total"] and {"code", "embedding", "MLP"} <= set(sizes)
 
@@ -102,6 +131,116 @@ def test_the_page_loads_nothing_else(tiny_run, report):
     page = report(tiny_run)
     assert [value for _, tag in page.tags for name, value in tag.items() if name in ("src", "href")] == ["data:,"]
     assert not re.search(r"url\(|@import|https?:", page.source) and not page.reloads
+
+
+def test_a_record_of_version_0_1_0_is_drawn_whole(report):
+    drawn = report(ROOT / "records/cpu").charts
+    stored = json.loads((ROOT / "records/cpu/submission.json").read_text())
+    scores = stored["seed_results"]["7"]["bpb_by_loops"]
+    assert drawn["Quality against depth"]["cpu/seed7"] == [[7, scores["1"]], [9, scores["2"]], [11, scores["3"]]]
+    assert "Quality against latency" not in drawn
+    assert "cpu/seed1337 and its other seeds, mean" in drawn["Teacher's loss"]
+    sizes = {name: int(cells[0].replace(",", "")) for name, cells in drawn["Where the bytes went"].items()}
+    assert sum(sizes.values()) == stored["bytes_total"] and {"code", "embedding", "attention", "MLP"} < set(sizes)
+
+
+@pytest.mark.parametrize("name", ["format1_fisher_brotli.elt", "format1_rowwise_zstd.elt"])
+def test_an_artifact_of_version_0_1_0_is_divided_as_that_version_did(name):
+    assert legacy.model_bytes((ROOT / "tests/fixtures" / name).read_bytes()) == DIVIDED_BY_0_1_0[name]
+
+
+def test_an_artifact_of_another_model_stays_in_one_piece():
+    blob = (ROOT / "tests/fixtures/format1_fisher_brotli.elt").read_bytes()
+    prefix = blob[: legacy.PREFIX.size]
+    payload = legacy.payload_of(blob)
+    assert b"head_gain=1" in payload
+    other_model = prefix + brotli.compress(payload.replace(b"head_gain=1", b"head_gain=0"), quality=1)
+    later_format = b"ELT\2" + blob[4:]
+    for other in other_model, later_format:
+        assert legacy.model_bytes(other) == {"model": len(other)}
+
+
+def test_the_bytes_are_those_that_the_run_states(tmp_path, report):
+    folder = write_run(tmp_path / "a", result={"model_bytes": {"header": 100, "experts": 700}, "bytes_code": 200})
+    drawn = report(folder).charts["Where the bytes went"]
+    assert list(drawn.items()) == [
+        ("experts", ["700", "70.0%"]),
+        ("code", ["200", "20.0%"]),
+        ("header", ["100", "10.0%"]),
+    ]
+
+
+def test_latency_is_the_median_timing_between_its_quartiles(tmp_path, report):
+    anytime = {
+        "1": {"bpb": 2.0, "layers_run": 4, "seconds_per_token": [1.0, 2.0, 3.0], "tokens_per_second": 1},
+        "2": {"bpb": 1.5, "layers_run": 6, "seconds_per_token": [3.0, 4.0, 9.0], "tokens_per_second": 9},
+    }
+    page = report(write_run(tmp_path / "a", result={"anytime": anytime, "config": {"l_max": 1}}))
+    assert page.charts["Quality against depth"] == {"a": [[4, 2.0], [6, 1.5]]}
+    assert page.charts["Quality against latency"] == {"a": [[2e6, 2.0], [4e6, 1.5]]}
+    whiskers = [re.findall(r"([\d.]+),", tag["d"]) for _, tag in page.tags if tag.get("class") == "whisker"]
+    axis = charts.Axis.around([1, 9], charts.LEFT, charts.RIGHT)
+    assert np.array(whiskers, float) == pytest.approx(np.vectorize(axis.place)([[1, 3], [3, 9]]), abs=0.011)
+    assert ">L=1<" in page.source and ">L=2, untrained<" in page.source
+
+
+def test_means_of_many_steps_are_drawn_as_they_are(tmp_path, report):
+    numbers = range(100, 3000, 100)
+    rows = "".join(step(n, 9.0, mean_terms={"teacher": n % 7}, averaged_steps=100) for n in numbers)
+    assert report(write_run(tmp_path / "a", rows)).charts["Teacher's loss"] == {"a": [[n, n % 7] for n in numbers]}
+
+
+def test_single_batches_are_smoothed_and_stay_visible(tmp_path, report):
+    batches = [[n, 3 + (-1) ** n] for n in range(1, 201)]
+    page = report(write_run(tmp_path / "a", "".join(step(*batch) for batch in batches)))
+    assert page.charts["Teacher's loss"]["a as logged"] == batches and "dots: single batches" in page.source
+    assert all(abs(loss - 3) < 0.1 for _, loss in page.charts["Teacher's loss"]["a"][20:])
+
+
+def test_a_moving_mean_follows_a_steep_start_and_removes_noise():
+    steps = np.array([1, *range(100, 10_000, 100)])
+    truth = 3 + 4 / steps**0.5
+    noise = np.random.default_rng(0).normal(0, 0.2, len(steps))
+
+    def error(losses):
+        readings = [Reading(number, number, loss, 1) for number, loss in zip(steps, losses, strict=True)]
+        return np.array(moving_mean(readings))[:, 1] - truth
+
+    assert np.abs(error(truth)).max() < noise.std() / 5
+    assert error(truth + noise).std() < noise.std() / 3
+
+
+def test_a_moving_mean_counts_every_batch_once():
+    readings = [Reading(100, 100, 1.0, batches=9), Reading(101, 101, 11.0, batches=1)]
+    assert moving_mean(readings) == [(100, 2.0), (101, 2.0)]
+
+
+def test_a_spread_covers_what_all_curves_do():
+    lowest, mean, highest = spread([[(0, 0), (4, 4)], [(1, 3), (3, 1), (9, 1)]])
+    assert lowest == [(1, 1), (3, 1), (4, 1)]
+    assert mean == [(1, 2), (3, 2), (4, 2.5)]
+    assert highest == [(1, 3), (3, 3), (4, 4)]
+    assert spread([[(0, 0)], [(1, 1)]]).mean == []
+
+
+def test_only_runs_that_differ_in_seed_alone_are_averaged(tmp_path, report):
+    rates_and_seeds = {"a": (1, 1), "b": (1, 2), "c": (2, 3), "d": (3, 1), "e": (3, 1)}
+    for name, (rate, seed) in rates_and_seeds.items():
+        config = {"matrix_lr": rate, "seed": seed, "out_dir": name}
+        write_run(tmp_path / "runs" / name, step(1, seed), config={"config": config})
+    drawn = report("runs").charts["Teacher's loss"]
+    assert drawn.keys() - rates_and_seeds.keys() == {"a and its other seeds, mean"}
+    assert drawn["a and its other seeds, mean"] == [[1, 1.5]]
+
+
+def test_only_a_losss_opening_may_lie_above_its_chart():
+    def chart(high_at):
+        points = [(x, 7 if x == high_at else 3 - x / 100) for x in range(100)]
+        return charts.plot("", "", "", [charts.Series([0], points)], "after opening")
+
+    assert chart(high_at=0).cut_off == 7 and chart(high_at=0).y.high < 3.1
+    assert chart(high_at=50).cut_off is None
+    assert chart(high_at=None).cut_off is None
 
 
 def test_only_the_stages_that_ran_are_drawn(tmp_path, report):
@@ -170,12 +309,12 @@ def test_a_run_is_drawn_at_every_stage(tmp_path, tiny_run, report):
             shutil.copy(tiny_run / name, folder)
         page = report(folder)
         assert page.row("a")[0] == status
-        assert ("Quality against latency" in page.charts) == (status != "no step yet")
+        assert ("Quality against depth" in page.charts) == (status != "no step yet")
 
 
 def test_a_diverged_loss_is_counted_and_not_drawn(tmp_path, report):
     page = report(write_run(tmp_path / "a", step(1, 2.0) + step(2, float("inf")) + step(3, float("nan"))))
-    assert page.charts["Teacher's loss"] == {"a": [[1, 2]]} and "Not drawn: 2 NaN or infinite" in page.source
+    assert page.charts["Teacher's loss"]["a"] == [[1, 2]] and "Not drawn: 2 NaN or infinite" in page.source
 
 
 def test_a_subset_says_so(tmp_path, report):

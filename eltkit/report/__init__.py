@@ -12,7 +12,7 @@ from pathlib import Path
 
 from eltkit.report.history import find_runs, is_finished, last_changes, read_histories
 from eltkit.report.page import SIGNATURE, render
-from eltkit.report.panels import X_LABELS
+from eltkit.report.training_charts import X_LABELS
 from train_elt import require, write_file
 
 

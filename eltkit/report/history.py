@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from eltkit.artifact import model_byte_breakdown
 from eltkit.records.submission import FORMAT_KEY, SUBMISSION, read_submission
+from eltkit.report import legacy
 from train_elt import UserError, require
 
 RUN_FILES = ("config.json", "metrics.jsonl", "training.json", "model.elt", "result.json")
 LOGGED_SCORES = {"quantized": "quant_bpb", "quantized_ttt": "ttt_bpb"}  # a record has these only in its metrics
-TABLES = ("config", "hashes", "anytime")  # the figures that are no numbers
+TABLES = ("config", "hashes", "anytime", "model_bytes")  # the figures that are no numbers
+NAMING_KNOBS = {"run_id", "out_dir", "resume"}  # these differ between any two runs
 Row = dict[str, Any]
 
 
@@ -54,6 +55,23 @@ class History:
         if "progress" in self.last_step:
             return f"{self.last_step['progress']:.0%} trained"
         return "training" if self.last_step else "no step yet"
+
+
+def seed_groups(runs: Sequence[History]) -> list[list[int]]:
+    """The runs' numbers, with those together that differ only in seed."""
+    alike = defaultdict(list)
+    for number, run in enumerate(runs):
+        knobs = {name: value for name, value in run.config.items() if name != "seed" and name not in NAMING_KNOBS}
+        settings = [knobs, run.figures.get("hashes"), run.figures.get("finetune")]
+        alike[json.dumps(settings, sort_keys=True)].append(number)
+    groups = []
+    for numbers in alike.values():
+        seeds = {runs[number].config.get("seed") for number in numbers}
+        if len(seeds) == len(numbers):
+            groups.append(numbers)
+        else:  # a seed that repeats hints at a difference that no knob shows, such as an edited script
+            groups += [[number] for number in numbers]
+    return groups
 
 
 def read_object(data: bytes) -> Row | None:
@@ -104,7 +122,9 @@ def read_metrics(run: History, data: bytes) -> None:
 @functools.lru_cache(64)
 def breakdown(path: Path, changed_ns: int) -> dict[str, int]:
     """Cached, since it decodes the whole model and --watch asks again and again."""
-    return model_byte_breakdown(path.read_bytes())
+    blob = path.read_bytes()
+    require(not legacy.is_damaged(blob), "the artifact is truncated or damaged")
+    return legacy.model_bytes(blob)
 
 
 def read_files(run: History, metrics: Path, model: Path | None) -> History:
@@ -113,7 +133,9 @@ def read_files(run: History, metrics: Path, model: Path | None) -> History:
     for row in run.rows["score"]:
         if row.get("label") in LOGGED_SCORES:
             run.figures.setdefault(LOGGED_SCORES[row["label"]], row.get("bpb"))
-    if model and model.exists():
+    if "model_bytes" in run.figures:
+        run.model_bytes = run.figures["model_bytes"]
+    elif model and model.exists():
         try:
             run.model_bytes = breakdown(model.resolve(), model.stat().st_mtime_ns)
         except UserError as error:

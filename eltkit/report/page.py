@@ -1,64 +1,105 @@
-"""The page's tables and cautions, and its rendering. The template escapes every value."""
+"""The page's tables, colours and cautions, and its rendering. The template escapes every value."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jinja2
 
 from eltkit.report import charts
-from eltkit.report.history import History
-from eltkit.report.panels import sections
+from eltkit.report.charts import Chart, finite
+from eltkit.report.history import NAMING_KNOBS, History, seed_groups
+from eltkit.report.result_charts import result_charts
+from eltkit.report.training_charts import layer_grain_charts, rollout_charts, training_charts
 from train_elt import show
 
 SIGNATURE = '<meta name="generator" content="elt report">'
-COLORS = ["#2f6fdb", "#e0701a", "#1a9c6b", "#c9427f", "#8660d1", "#a88a00", "#1599b3", "#7d8590"]
+HUES = [218, 26, 158, 332, 262, 48, 190, 0]  # in degrees, for the first groups of seeds
+GOLDEN_ANGLE = 137.5  # keeps any number of further hues apart
 COLUMNS = {
-    "val_bpb": ".4f", "nn_bpb": ".4f", "bytes_total": ",", "parameters": ",", "steps": ",", "train_tokens": ",",
-    "train_seconds": ".1f", "eval_seconds": ".1f",
-}  # fmt: skip
-NAMING_KNOBS = {"run_id", "out_dir", "resume"}  # these differ between any two runs
+    "val_bpb": ".4f",
+    "nn_bpb": ".4f",
+    "bytes_total": ",",
+    "parameters": ",",
+    "steps": ",",
+    "train_tokens": ",",
+    "train_seconds": ".1f",
+    "eval_seconds": ".1f",
+}
+MISSING = "–"
 
 
-def color(number: int) -> str:
-    return COLORS[number] if number < len(COLORS) else f"hsl({number * 137.5 % 360:.0f} 55% 50%)"
+def colors(runs: Sequence[History]) -> dict[int, tuple[int, int]]:
+    """Each run's hue and lightness. Runs that differ only in seed are shades of one hue."""
+    result = {}
+    for index, group in enumerate(seed_groups(runs)):
+        hue = HUES[index] if index < len(HUES) else round(index * GOLDEN_ANGLE) % 360
+        for rank, number in enumerate(group):
+            lightness = 20 + 56 * (rank + 0.5) / len(group)
+            result[number] = hue, round(lightness)
+    return result
 
 
 def summary(run: History) -> list[str]:
-    figures = {"steps": run.last_step.get("step"), "train_seconds": run.last_step.get("seconds"), **run.figures}
-    return [format(figures[key], spec) if charts.finite(figures.get(key)) else "–" for key, spec in COLUMNS.items()]
+    so_far = {"steps": run.last_step.get("step"), "train_seconds": run.last_step.get("seconds")}
+    figures = so_far | run.figures
+    return [format(figures[key], spec) if finite(figures.get(key)) else MISSING for key, spec in COLUMNS.items()]
 
 
 def differing_knobs(runs: Sequence[History]) -> dict[str, list[str]]:
-    names = dict.fromkeys(name for run in runs for name in run.config if name not in NAMING_KNOBS)
-    table = {name: [show(run.config.get(name, "–")) for run in runs] for name in names}
-    return {
-        name.upper(): values
-        for name, values in table.items()
-        if len({value for value, run in zip(values, runs, strict=True) if run.config}) > 1
-    }
+    table = {}
+    for name in dict.fromkeys(name for run in runs for name in run.config if name not in NAMING_KNOBS):
+        values = [show(run.config.get(name, MISSING)) for run in runs]
+        known = {value for value, run in zip(values, runs, strict=True) if run.config}
+        if len(known) > 1:
+            table[name.upper()] = values
+    return table
 
 
 def cautions(runs: Sequence[History]) -> Iterator[str]:
     if len({run.figures["hashes"].get("val") for run in runs if "hashes" in run.figures}) > 1:
         yield "These runs have different validation tokens. Their scores compare only if the text is the same."
     for run in runs:
-        yield from (f"{run.name}: {problem}" for problem in run.problems)
+        for problem in run.problems:
+            yield f"{run.name}: {problem}"
         targets: int = run.figures.get("val_tokens", 0)
         if run.figures.get("val_subset"):
             yield f"{run.name}: scored on a subset of the validation split, {targets:,} targets."
-        if (fewest := min((row.get("tokens") or targets for row in run.anytime.values()), default=targets)) < targets:
+        fewest = min((row.get("tokens") or targets for row in run.anytime.values()), default=targets)
+        if fewest < targets:
             yield f"{run.name}: the scores for each L cover {fewest:,} of the headline's {targets:,} targets."
+
+
+def sections(runs: Sequence[History], x: str) -> dict[str, list[Chart]]:
+    """The charts under their headings, without those that have nothing to show."""
+    candidates: dict[str, Iterable[Chart | None]] = {
+        "Result": result_charts(runs),
+        "Rollouts": rollout_charts(runs, x),
+        "Training": training_charts(runs, x),
+        "Layer grain": layer_grain_charts(runs, x),
+    }
+    drawn = {heading: [chart for chart in section if chart] for heading, section in candidates.items()}
+    return {heading: section for heading, section in drawn.items() if section}
 
 
 def render(runs: Sequence[History], x: str, reload_seconds: float | None) -> str:
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("eltkit.report", "."), autoescape=True, undefined=jinja2.StrictUndefined,
-        trim_blocks=True, lstrip_blocks=True,
-    )  # fmt: skip
+        loader=jinja2.PackageLoader("eltkit.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
     return templates.get_template("page.html").render(
-        runs=runs, columns=COLUMNS, summary=summary, knobs=differing_knobs(runs), cautions=list(cautions(runs)),
-        sections=sections(runs, x), frame=charts, color=color, reload_seconds=reload_seconds,
+        runs=runs,
+        colors=colors(runs),
+        columns=COLUMNS,
+        summary=summary,
+        cautions=list(cautions(runs)),
+        sections=sections(runs, x),
+        knobs=differing_knobs(runs),
+        frame=charts,
+        reload_seconds=reload_seconds,
         written=time.strftime("%Y-%m-%d %H:%M:%S"),
-    )  # fmt: skip
+    )

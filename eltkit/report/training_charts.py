@@ -1,0 +1,167 @@
+"""The charts of how training went. A chart for which no run has data is None.
+
+`x` is the key of a logged row that gives its place on the horizontal axis.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from eltkit.report.charts import Bar, Chart, Plot, Point, Series, bars, finite, plot
+from eltkit.report.history import History, Row, seed_groups
+from eltkit.report.smoothing import Reading, moving_mean, spread
+
+Runs = Sequence[History]
+X_LABELS = {"step": "step", "seconds": "seconds of training"}
+TERMS = {"teacher": "Teacher's loss", "student": "Student's loss", "distill": "Distillation", "loss": "Total loss"}
+GAUGES = {
+    "lr_scale": ("Learning rate", "share of its peak"),
+    "ilsd_lambda": ("λ", "the student's weight on the true token"),
+    "grad_norm": ("Gradient norm", "before clipping"),
+    "peak_memory_mb": ("Memory", "peak MB of rank 0"),
+}
+
+
+def points_of(rows: Sequence[Row], x: str, key: str, table: str = "") -> list[Point]:
+    """The values of a key of some rows, or of a key of a table in each."""
+    points = []
+    for row in rows:
+        values = row.get(table, {}) if table else row
+        if x in row and values.get(key) is not None:
+            points.append((row[x], values[key]))
+    return points
+
+
+def lines(runs: Runs, x: str, key: str, table: str = "", event: str = "step", name: str = "") -> list[Series]:
+    """A line for each run."""
+    return [Series([number], points_of(run.rows[event], x, key, table), name) for number, run in enumerate(runs)]
+
+
+def keys_in(runs: Runs, table: str) -> list[str]:
+    """Every key that a table of the runs' steps has had, in order of appearance."""
+    return list(dict.fromkeys(key for run in runs for row in run.rows["step"] for key in row.get(table, {})))
+
+
+# ---- Losses ----
+
+
+def readings_of(run: History, x: str, term: str) -> list[Reading]:
+    """A term's means since each row before. Version 0.1.0 logged only the last batch."""
+    readings = []
+    for row in run.rows["step"]:
+        terms = row.get("mean_terms") or row.get("terms", {})
+        if term in terms and x in row and "step" in row:
+            readings.append(Reading(row["step"], row[x], terms[term], batches=row.get("averaged_steps") or 1))
+    return readings
+
+
+def loss_series(group: Sequence[int], readings: Sequence[Sequence[Reading]]) -> Iterator[Series]:
+    """For runs that differ only in seed: what each logged, each one's moving mean, and the spread of those means."""
+    curves = {}
+    for number in group:
+        logged = [(reading.x, reading.loss) for reading in readings[number]]
+        curve = moving_mean([reading for reading in readings[number] if finite(reading.loss) and finite(reading.x)])
+        if curve != logged:
+            yield Series([number], logged, "as logged", style="batches")
+        if curve:
+            curves[number] = curve
+    for number, curve in curves.items():
+        yield Series([number], curve, style="seed" if len(curves) > 1 else "line")
+    if len(curves) > 1:
+        lowest, mean, highest = spread(list(curves.values()))
+        outline = lowest + highest[::-1]
+        yield Series(list(curves), mean, "and its other seeds, mean", style="mean", band=outline)
+
+
+def loss_chart(runs: Runs, x: str, term: str) -> Plot | None:
+    readings = [readings_of(run, x, term) for run in runs]
+    series = [each for group in seed_groups(runs) for each in loss_series(group, readings)]
+    styles = {each.style for each in series if each.points}
+    caption = ["nats a token"] if term in TERMS else []
+    if "batches" in styles:
+        averaged = any(reading.batches > 1 for of_run in readings for reading in of_run)
+        caption.append("dots: as logged" if averaged else "dots: single batches")
+        caption.append("lines: their moving mean")
+    if "mean" in styles:
+        caption.append("bold line and band: the seeds' mean and range")
+    title = TERMS.get(term, f"Loss term: {term}")
+    return plot(title, "; ".join(caption), X_LABELS[x], series, "after opening")
+
+
+def loss_charts(runs: Runs, x: str) -> Iterator[Plot | None]:
+    for term in dict.fromkeys([*TERMS, *keys_in(runs, "mean_terms"), *keys_in(runs, "terms")]):
+        yield loss_chart(runs, x, term)
+    yield plot("Validation", "bits per byte", X_LABELS[x], lines(runs, x, "bpb", event="validation"))
+
+
+# ---- The optimizer and the machine ----
+
+
+def recent_speeds(run: History, x: str) -> list[Point]:
+    """Tokens a second since the row before. The script logs the mean since step 1, which would hide a slowdown."""
+    if "finetune" in run.figures:  # its steps differ in size, so it logs each stretch's own speed
+        return points_of(run.rows["step"], x, "tokens_per_second")
+    speeds = []
+    seconds_before = 0
+    tokens_before = 0
+    for row in run.rows["step"]:
+        if {x, "seconds", "tokens_per_second"} <= row.keys() and row["seconds"] > seconds_before:
+            tokens = row["seconds"] * row["tokens_per_second"]
+            speeds.append((row[x], (tokens - tokens_before) / (row["seconds"] - seconds_before)))
+            seconds_before = row["seconds"]
+            tokens_before = tokens
+    return speeds
+
+
+def throughput_chart(runs: Runs, x: str) -> Plot | None:
+    series = [Series([number], recent_speeds(run, x)) for number, run in enumerate(runs)]
+    return plot("Throughput", "tokens a second", X_LABELS[x], series, "from zero")
+
+
+def depth_chart(runs: Runs, x: str) -> Plot | None:
+    series = lines(runs, x, "loops", name="teacher")
+    for number, run in enumerate(runs):
+        rows_with_student = [row for row in run.rows["step"] if row.get("student_depth")]
+        series.append(Series([number], points_of(rows_with_student, x, "student_depth"), "student", style="dots"))
+    return plot("Depths", "line: the teacher's passes; dots: the student's", X_LABELS[x], series, "from zero")
+
+
+def checkpoint_chart(runs: Runs, x: str) -> Plot | None:
+    y = "seconds" if x == "step" else "step"
+    series = [
+        Series([number], points_of(run.rows["checkpoint"], x, y), style="dots") for number, run in enumerate(runs)
+    ]
+    return plot("Checkpoints", X_LABELS[y], X_LABELS[x], series, "from zero")
+
+
+# ---- The page's sections ----
+
+
+def training_charts(runs: Runs, x: str) -> Iterator[Chart | None]:
+    yield from loss_charts(runs, x)
+    for key, (title, caption) in GAUGES.items():
+        yield plot(title, caption, X_LABELS[x], lines(runs, x, key), "from zero")
+    yield throughput_chart(runs, x)
+    yield depth_chart(runs, x)
+    yield checkpoint_chart(runs, x)
+
+
+def rollout_charts(runs: Runs, x: str) -> Iterator[Chart | None]:
+    for key in keys_in(runs, "rollouts"):
+        title = key.replace("_", " ").capitalize()
+        yield plot(title, "mean over a step's samples", X_LABELS[x], lines(runs, x, key, "rollouts"))
+
+
+def layer_grain_charts(runs: Runs, x: str) -> Iterator[Chart | None]:
+    latest = defaultdict(list)
+    for number, run in enumerate(runs):
+        for name, weight in run.last_step.get("layer_grain", {}).items():
+            if finite(weight):
+                latest[name].append(Bar(number, 1, weight, f"{weight:.3f}"))
+    yield bars("Layer-grain weights", "at the last logged step; each starts at 1", latest)
+
+    series = []
+    for name in keys_in(runs, "layer_grain"):
+        series += lines(runs, x, name, "layer_grain", name=name)
+    yield plot("Layer-grain weights in training", "a line for each layer and pass", X_LABELS[x], series)
