@@ -2,6 +2,8 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 import time
 from html.parser import HTMLParser
 from pathlib import Path
@@ -144,6 +146,14 @@ def test_a_record_of_version_0_1_0_is_drawn_whole(report):
     assert sum(sizes.values()) == stored["bytes_total"] and {"code", "embedding", "attention", "MLP"} < set(sizes)
 
 
+def test_a_report_imports_neither_torch_nor_the_script(tmp_path):
+    program = "import sys; from eltkit.cli import dispatch; dispatch(sys.argv[1:]); print(*sys.modules)"
+    command = [sys.executable, "-c", program, "report", "records/cpu", "records/demo", "--out", tmp_path / "page.html"]
+    modules = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split()
+    assert "MLP" in Page(tmp_path / "page.html").charts["Where the bytes went"]
+    assert not {"torch", "train_elt"} & set(modules)
+
+
 @pytest.mark.parametrize("name", ["format1_fisher_brotli.elt", "format1_rowwise_zstd.elt"])
 def test_an_artifact_of_version_0_1_0_is_divided_as_that_version_did(name):
     assert legacy.model_bytes((ROOT / "tests/fixtures" / name).read_bytes()) == DIVIDED_BY_0_1_0[name]
@@ -213,6 +223,12 @@ def test_a_moving_mean_follows_a_steep_start_and_removes_noise():
 def test_a_moving_mean_counts_every_batch_once():
     readings = [Reading(100, 100, 1.0, batches=9), Reading(101, 101, 11.0, batches=1)]
     assert moving_mean(readings) == [(100, 2.0), (101, 2.0)]
+
+
+def test_a_short_last_stretch_borrows_only_from_the_one_before():
+    readings = [Reading(number, number, 9 - number / 1000, batches=100) for number in range(100, 4001, 100)]
+    readings.append(Reading(4001, 4001, 5.0, batches=1))
+    assert moving_mean(readings)[-2:] == [(4000, 5.0), (4001, 5.0)]
 
 
 def test_a_spread_covers_what_all_curves_do():

@@ -10,10 +10,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from eltkit.report.history import find_runs, is_finished, last_changes, read_histories
+from eltkit.errors import require
+from eltkit.outputs import staged
+from eltkit.report.history import read_histories
 from eltkit.report.page import SIGNATURE, render
 from eltkit.report.training_charts import X_LABELS
-from train_elt import require, write_file
+from eltkit.runs import find_runs, is_finished
+from eltkit.runs.folder import RUN_FILES
+
+HEAD_BYTES = 200  # a report's signature lies within these
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,38 +32,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check_output(out: Path) -> None:
     require(out.parent.is_dir(), f"--out {out}: the folder {out.parent} does not exist")
-    if os.path.lexists(out):
-        require(out.is_file() and not out.is_symlink(), f"{out} exists and is no plain file: choose another --out")
-        with out.open("rb") as file:
-            head = file.read(200)
-        require(not head or SIGNATURE.encode() in head, f"{out} exists and is no report: choose another --out")
+    if not os.path.lexists(out):
+        return
+    require(out.is_file() and not out.is_symlink(), f"{out} exists and is no plain file: choose another --out")
+    with out.open("rb") as file:
+        head = file.read(HEAD_BYTES)
+    require(not head or SIGNATURE.encode() in head, f"{out} exists and is no report: choose another --out")
+
+
+def expected_runs(paths: Sequence[Path]) -> list[Path]:
+    """The runs under some paths, each once. A path with none stands for a run that is yet to start."""
+    folders = {}
+    for path in paths:
+        for folder in find_runs(path) or [path]:
+            folders[folder.resolve()] = folder
+    return list(folders.values())
 
 
 def write_page(folders: Sequence[Path], args: argparse.Namespace, watching: bool) -> list[str]:
     """Returns what was wrong with the runs' files."""
     runs = read_histories(folders)
     page = render(runs, args.x, reload_seconds=args.interval if watching else None)
-    write_file(args.out, page.encode(errors="replace"))  # a folder's name need not be UTF-8
+    with staged(args.out, lambda: check_output(args.out)) as file:
+        file.write_bytes(page.encode(errors="replace"))  # a folder's name need not be UTF-8
     return [f"{run.name}: {problem}" for run in runs for problem in run.problems]
+
+
+def file_versions(folders: Sequence[Path]) -> dict[Path, tuple[int, int]]:
+    """The time of the last change and the size, for each file of some runs."""
+    versions = {}
+    for folder in folders:
+        for name in RUN_FILES:
+            with suppress(FileNotFoundError):
+                status = (folder / name).stat()
+                versions[folder / name] = status.st_mtime_ns, status.st_size
+    return versions
 
 
 def watch(args: argparse.Namespace) -> None:
     """Write the page whenever a run's files change. Ends when all runs have finished."""
-    shown = None
     print(f"watching; open {args.out.absolute().as_uri()}", flush=True)
     for path in args.runs:
         if not find_runs(path):
             print(f"waiting for a run in {path}", flush=True)
-    while not all(map(is_finished, folders := expected(args.runs))):
-        if (changes := last_changes(folders)) != shown:
+    shown_versions = None
+    while True:
+        folders = expected_runs(args.runs)
+        if all(map(is_finished, folders)):
+            return
+        versions = file_versions(folders)
+        if versions != shown_versions:
             write_page(folders, args, watching=True)
-            shown = changes
+            shown_versions = versions
         time.sleep(args.interval)
-
-
-def expected(paths: Sequence[Path]) -> list[Path]:
-    """The runs under some paths. A path with none stands for a run that is yet to start."""
-    return list({folder.resolve(): folder for path in paths for folder in find_runs(path) or [path]}.values())
 
 
 def run(args: argparse.Namespace) -> None:
@@ -70,6 +96,7 @@ def run(args: argparse.Namespace) -> None:
     if args.watch:
         with suppress(KeyboardInterrupt):
             watch(args)
-    for problem in write_page(expected(args.runs), args, watching=False):  # the last page does not reload itself
+    problems = write_page(expected_runs(args.runs), args, watching=False)  # the last page does not reload itself
+    for problem in problems:
         print(f"warning: {problem}", file=sys.stderr)
     print(args.out)

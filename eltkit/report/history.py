@@ -1,4 +1,4 @@
-"""What a run's folder says so far. The run may be writing to it, or may have died at any point."""
+"""Runs as the page sees them: named, with their logged rows, their bytes, and what is wrong with their files."""
 
 from __future__ import annotations
 
@@ -6,31 +6,27 @@ import functools
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from eltkit.records.submission import FORMAT_KEY, SUBMISSION, read_submission
+from eltkit.errors import require
 from eltkit.report import legacy
-from train_elt import UserError, require
+from eltkit.runs import StoredRun, is_record, read_runs, read_submission
+from eltkit.runs.folder import FORMAT_KEY, METRICS, MODEL, Row
 
-RUN_FILES = ("config.json", "metrics.jsonl", "training.json", "model.elt", "result.json")
 LOGGED_SCORES = {"quantized": "quant_bpb", "quantized_ttt": "ttt_bpb"}  # a record has these only in its metrics
-TABLES = ("config", "hashes", "anytime", "model_bytes")  # the figures that are no numbers
 NAMING_KNOBS = {"run_id", "out_dir", "resume"}  # these differ between any two runs
-Row = dict[str, Any]
 
 
-@dataclass
+@dataclass(frozen=True)
 class History:
     name: str
     finished: bool
-    rows: defaultdict[str, list[Row]] = field(default_factory=lambda: defaultdict(list))  # metrics.jsonl by event
-    figures: Row = field(default_factory=dict)  # as much of result.json as is known
-    model_bytes: dict[str, int] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
+    rows: defaultdict[str, list[Row]]  # metrics.jsonl by event
+    figures: Row  # as much of result.json as is known
+    model_bytes: dict[str, int]  # by what they hold
+    problems: list[str]
 
     @property
     def config(self) -> Row:
@@ -38,13 +34,14 @@ class History:
 
     @property
     def last_step(self) -> Row:
-        return (self.rows["step"] or [{}])[-1]
+        return self.rows["step"][-1] if self.rows["step"] else {}
 
     @property
     def anytime(self) -> dict[int, Row]:
         """The metrics for each L. A run that was resumed at scoring has logged some twice."""
         logged = {row["loops"]: row for row in self.rows["anytime"] if "loops" in row}
-        return logged | {int(loops): row for loops, row in self.figures.get("anytime", {}).items()}
+        final = {int(loops): row for loops, row in self.figures.get("anytime", {}).items()}
+        return logged | final
 
     @property
     def status(self) -> str:
@@ -74,105 +71,47 @@ def seed_groups(runs: Sequence[History]) -> list[list[int]]:
     return groups
 
 
-def read_object(data: bytes) -> Row | None:
-    with suppress(ValueError):
-        return value if isinstance(value := json.loads(data), dict) else None
-    return None
-
-
-def is_run(folder: Path) -> bool:
-    started = (folder / "config.json").is_file() and (folder / "train.log").is_file()
-    return started or any((folder / name).is_file() for name in ("metrics.jsonl", "result.json", SUBMISSION))
-
-
-def is_finished(folder: Path) -> bool:
-    """A run ends with its result. Fine-tuning has none, and ends with its model."""
-    with suppress(FileNotFoundError):
-        if "finetune" in (read_object((folder / "config.json").read_bytes()) or {}):
-            return (folder / "model.elt").exists()
-    return (folder / "result.json").exists() or (folder / SUBMISSION).exists()
-
-
-def find_runs(path: Path) -> list[Path]:
-    """The run or record at a path, or those up to two folders below it."""
-    if path.name in RUN_FILES and path.is_file():
-        path = path.parent
-    return [path] if is_run(path) else sorted(filter(is_run, [*path.glob("*/"), *path.glob("*/*/")]))
-
-
-def last_changes(folders: Sequence[Path]) -> dict[Path, tuple[int, int]]:
-    changes = {}
-    for path in (folder / name for folder in folders for name in RUN_FILES):
-        with suppress(FileNotFoundError):
-            changes[path] = (status := path.stat()).st_mtime_ns, status.st_size
-    return changes
-
-
-def read_metrics(run: History, data: bytes) -> None:
-    lines, damaged = data.split(b"\n"), []
-    for number, line in enumerate(lines, 1):
-        if (row := read_object(line)) and isinstance(row.get("event"), str):
-            run.rows[row["event"]].append(row)
-        elif line.strip() and number < len(lines):  # a line with no end is still being written
-            damaged.append(number)
-    if damaged:
-        run.problems.append(f"metrics.jsonl: left out {len(damaged)} damaged line(s), from line {damaged[0]} on")
-
-
 @functools.lru_cache(64)
-def breakdown(path: Path, changed_ns: int) -> dict[str, int]:
-    """Cached, since it decodes the whole model and --watch asks again and again."""
+def bytes_in_artifact(path: Path, changed_ns: int) -> dict[str, int] | None:
+    """None if it is damaged. Cached, since it decodes the whole model and --watch asks again and again."""
     blob = path.read_bytes()
-    require(not legacy.is_damaged(blob), "the artifact is truncated or damaged")
-    return legacy.model_bytes(blob)
+    return None if legacy.is_damaged(blob) else legacy.model_bytes(blob)
 
 
-def read_files(run: History, metrics: Path, model: Path | None) -> History:
-    with suppress(FileNotFoundError):
-        read_metrics(run, metrics.read_bytes())
-    for row in run.rows["score"]:
-        if row.get("label") in LOGGED_SCORES:
-            run.figures.setdefault(LOGGED_SCORES[row["label"]], row.get("bpb"))
-    if "model_bytes" in run.figures:
-        run.model_bytes = run.figures["model_bytes"]
-    elif model and model.exists():
-        try:
-            run.model_bytes = breakdown(model.resolve(), model.stat().st_mtime_ns)
-        except UserError as error:
-            run.problems.append(f"model.elt: {error}")
-    return run
+def model_bytes_of(run: StoredRun) -> dict[str, int] | None:
+    """As the run states them, or else as its artifact shows them. None if that is damaged."""
+    stated = run.figures.get("model_bytes")
+    if isinstance(stated, dict):
+        return stated
+    if run.model_path is None:
+        return {}
+    return bytes_in_artifact(run.model_path.resolve(), run.model_path.stat().st_mtime_ns)
 
 
-def read_run(folder: Path, name: str) -> Iterator[History]:
-    run = History(name, is_finished(folder))
-    for file in ("config.json", "training.json", "result.json"):
-        with suppress(FileNotFoundError):
-            figures = read_object((folder / file).read_bytes())
-            if figures is not None and all(isinstance(figures.get(key, {}), dict) for key in TABLES):
-                run.figures |= figures
-            else:
-                run.problems.append(f"{file} is damaged, and is left out")
-    yield read_files(run, folder / "metrics.jsonl", folder / "model.elt")
+def history_of(run: StoredRun, name: str) -> History:
+    rows, damaged_lines = run.read_metrics()
+    model_bytes = model_bytes_of(run)
+    scores = {LOGGED_SCORES[row["label"]]: row.get("bpb") for row in rows["score"] if row.get("label") in LOGGED_SCORES}
 
-
-def read_record(folder: Path, name: str) -> Iterator[History]:
-    """A run for each seed. The record keeps the artifact of only one."""
-    record = read_submission(folder)
-    require(FORMAT_KEY in record, f"{folder} is another project's record: `elt verify` reads those")
-    try:
-        config, kept = record["config"], record["artifact_seed"]
-        seeds = {int(seed): {"config": {**config, "seed": seed}, **run} for seed, run in record["seed_results"].items()}
-    except (KeyError, TypeError, ValueError, AttributeError):
-        raise UserError(f"{folder / SUBMISSION} is damaged: `elt verify` says how") from None
-    for seed, figures in seeds.items():
-        run, model = History(f"{name}/seed{seed}", True, figures=figures), folder / "model.elt"
-        yield read_files(run, folder / f"metrics_seed{seed}.jsonl", model if seed == kept else None)
+    problems = [f"{file} is damaged, and is left out" for file in run.damaged_files]
+    if damaged_lines:
+        problems.append(f"{METRICS}: left out {len(damaged_lines)} damaged line(s), from line {damaged_lines[0]} on")
+    if model_bytes is None:
+        problems.append(f"{MODEL}: the artifact is truncated or damaged")
+    return History(name, run.finished, rows, scores | run.figures, model_bytes or {}, problems)
 
 
 def read_histories(folders: Sequence[Path]) -> list[History]:
-    """Each run is named by what its path does not share with the others'."""
+    """Each run is named by what its path does not share with the others', and a record's by its seed as well."""
     paths = [Path(os.path.abspath(folder)) for folder in folders]
-    shared, runs = os.path.commonpath([path.parent for path in paths]), list[History]()
+    shared = os.path.commonpath([path.parent for path in paths])
+    histories = []
     for path in paths:
-        runs += (read_record if (path / SUBMISSION).exists() else read_run)(path, str(path.relative_to(shared)))
-    return runs
+        is_foreign = is_record(path) and FORMAT_KEY not in read_submission(path)
+        require(not is_foreign, f"{path} is another project's record: `elt verify` reads those")
+        for run in read_runs(path):
+            name = path.relative_to(shared)
+            if run.record_seed is not None:
+                name /= f"seed{run.record_seed}"
+            histories.append(history_of(run, str(name)))
+    return histories

@@ -12,7 +12,6 @@ from eltkit.report.charts import Chart, finite
 from eltkit.report.history import NAMING_KNOBS, History, seed_groups
 from eltkit.report.result_charts import result_charts
 from eltkit.report.training_charts import layer_grain_charts, rollout_charts, training_charts
-from train_elt import show
 
 SIGNATURE = '<meta name="generator" content="elt report">'
 HUES = [218, 26, 158, 332, 262, 48, 190, 0]  # in degrees, for the first groups of seeds
@@ -47,10 +46,17 @@ def summary(run: History) -> list[str]:
     return [format(figures[key], spec) if finite(figures.get(key)) else MISSING for key, spec in COLUMNS.items()]
 
 
+def as_typed(value: object) -> str:
+    """A stored setting as it is written on a command line."""
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return str(int(value) if isinstance(value, bool) else value)
+
+
 def differing_knobs(runs: Sequence[History]) -> dict[str, list[str]]:
     table = {}
     for name in dict.fromkeys(name for run in runs for name in run.config if name not in NAMING_KNOBS):
-        values = [show(run.config.get(name, MISSING)) for run in runs]
+        values = [as_typed(run.config.get(name, MISSING)) for run in runs]
         known = {value for value, run in zip(values, runs, strict=True) if run.config}
         if len(known) > 1:
             table[name.upper()] = values

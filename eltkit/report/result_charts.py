@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from eltkit.report.charts import Bar, Bars, Chart, Plot, Point, Series, bars, finite, plot
-from eltkit.report.history import History, Row
+from eltkit.report.history import History
+from eltkit.runs.folder import Row
 
 STAGES = {
     "pre_quant_bpb": "float model",

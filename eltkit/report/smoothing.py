@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,21 +25,25 @@ class Reading(NamedTuple):
 
 
 def moving_mean(readings: Sequence[Reading]) -> list[Point]:
-    """Each reading averaged with its nearest neighbours, until the mean holds about ENOUGH_BATCHES.
+    """Each reading averaged with its nearest neighbours, until the mean holds ENOUGH_BATCHES.
 
     A loss falls fastest at first, and a wide mean would lift that bend. So no mean reaches further than half its
     own step count to either side, and the first steps stay as they were logged.
     """
     steps = [reading.step for reading in readings]
     sums = [reading.loss * reading.batches for reading in readings]
-    batches = [reading.batches for reading in readings]
+    totals = [0, *itertools.accumulate(reading.batches for reading in readings)]  # the batches before each reading
     means = []
     for index, reading in enumerate(readings):
-        neighbours = ENOUGH_BATCHES // (2 * reading.batches)
+        wanted = max(ENOUGH_BATCHES - reading.batches, 0) / 2  # from each side
+        start = bisect.bisect_right(totals, totals[index] - wanted) - 1
+        stop = bisect.bisect_left(totals, totals[index + 1] + wanted)
+
         reach = min(reading.step / 2, steps[-1] * WIDEST_REACH)
-        start = max(index - neighbours, bisect.bisect_left(steps, reading.step - reach, hi=index))
-        stop = min(index + 1 + neighbours, bisect.bisect_right(steps, reading.step + reach, lo=index + 1))
-        mean = reading.loss if stop - start == 1 else sum(sums[start:stop]) / sum(batches[start:stop])
+        start = max(start, bisect.bisect_left(steps, reading.step - reach, hi=index))
+        stop = min(stop, bisect.bisect_right(steps, reading.step + reach, lo=index + 1))
+
+        mean = reading.loss if stop - start == 1 else sum(sums[start:stop]) / (totals[stop] - totals[start])
         means.append((reading.x, mean))
     return means
 

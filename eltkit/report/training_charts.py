@@ -9,8 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from eltkit.report.charts import Bar, Chart, Plot, Point, Series, bars, finite, plot
-from eltkit.report.history import History, Row, seed_groups
+from eltkit.report.history import History, seed_groups
 from eltkit.report.smoothing import Reading, moving_mean, spread
+from eltkit.runs.folder import Row
 
 Runs = Sequence[History]
 X_LABELS = {"step": "step", "seconds": "seconds of training"}
