@@ -46,12 +46,17 @@ class Page(HTMLParser):
 
     def __init__(self, path):
         super().__init__()
-        self.source, self.tags, self.rows, self.charts = path.read_text("utf-8"), [], [], {}
-        self.title, self.tag = None, None
+        self.source = path.read_text("utf-8")
+        self.tags = []
+        self.rows = []
+        self.charts = {}
+        self.title = None  # of the open chart
+        self.tag = None  # the one that has just opened
         self.feed(self.source)
 
     def handle_starttag(self, tag, attributes):
-        self.tag, attributes = tag, dict(attributes)
+        self.tag = tag
+        attributes = dict(attributes)
         self.tags.append((tag, attributes))
         if tag == "tr":
             self.rows.append([])
@@ -61,13 +66,17 @@ class Page(HTMLParser):
     def handle_endtag(self, tag):
         if tag == "tr" and self.title:
             self.charts[self.title][self.rows[-1][0]] = self.rows[-1][1:]
-        self.title, self.tag = self.title if tag != "figure" else None, None
+        if tag == "figure":
+            self.title = None
+        self.tag = None
 
     def handle_data(self, text):
+        is_part_of_bar = self.tag == "span" and "class" in self.tags[-1][1]
         if self.tag == "h3":
-            self.title, self.charts[text] = text, {}
-        elif self.tag in ("th", "td", "input") or (self.tag == "span" and self.tags[-1][1].get("class")):
-            self.rows[-1] += [text] if text.strip() else []
+            self.title = text
+            self.charts[text] = {}
+        elif text.strip() and (self.tag in ("th", "td", "input") or is_part_of_bar):
+            self.rows[-1].append(text)
 
     def row(self, name):
         return next(row[1:] for row in self.rows if row[0] == name)
@@ -119,7 +128,8 @@ def test_a_real_runs_curves_are_its_logged_rows(tiny_run, report):
 
 
 def test_a_real_runs_result_is_its_result_json(tiny_run, report):
-    result, page = json.loads((tiny_run / "result.json").read_text()), report(tiny_run)
+    result = json.loads((tiny_run / "result.json").read_text())
+    page = report(tiny_run)
     assert page.rows[1][1:3] == ["finished", f"{result['val_bpb']:.4f}"]
     stages = page.charts["From the float model to the headline"]
     assert stages["float model"] == [f"{result['pre_quant_bpb']:.4f}"]
@@ -290,7 +300,8 @@ def test_damaged_files_are_named_and_the_rest_is_drawn(tmp_path, report, capsys)
     folder = write_run(tmp_path / "a", step(1) + step(2)[:9] + step(3) + "[]\n\n" + step(4))
     (folder / "model.elt").write_bytes(b"not a model")
     (folder / "result.json").write_text("{")
-    page, warnings = report(folder), capsys.readouterr().err
+    page = report(folder)
+    warnings = capsys.readouterr().err
     assert page.charts["Teacher's loss"] == {"a": [[1, 1], [4, 1]]}
     for text in "left out 2 damaged line(s), from line 2 on", "a: model.elt: ", "result.json is damaged":
         assert text in page.source and text in warnings
@@ -314,7 +325,8 @@ def test_a_link_or_a_device_is_not_replaced_by_the_page(tmp_path, capsys):
 
 
 def test_a_run_is_drawn_at_every_stage(tmp_path, tiny_run, report):
-    (folder := tmp_path / "a").mkdir()
+    folder = tmp_path / "a"
+    folder.mkdir()
     stages = {
         "no step yet": ["config.json", "train.log"],
         "exported, no score yet": ["training.json", "model.elt", "metrics.jsonl"],
@@ -363,7 +375,8 @@ def test_fine_tuning_is_drawn_and_ends_with_its_model(tmp_path, tiny_run, report
 
 def test_a_record_is_a_run_for_each_seed(tmp_path, tiny_run, report):
     results = {"7": {"val_bpb": 1.5, "bytes_code": 1000}, "8": {"val_bpb": 1.25, "bytes_code": 2000}}
-    (folder := tmp_path / "best").mkdir()
+    folder = tmp_path / "best"
+    folder.mkdir()
     record = {"elt_format": 1, "config": {}, "seed_results": results, "artifact_seed": 8}
     (folder / "submission.json").write_text(json.dumps(record))
     (folder / "metrics_seed7.jsonl").write_text(step(1) + '{"event": "score", "label": "quantized", "bpb": 2}\n')
