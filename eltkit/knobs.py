@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from eltkit.tables import table
 from train_elt import KNOBS, PRESETS, show
 
 INTRODUCTION = """# Knobs
@@ -22,17 +23,14 @@ nearly a knob gets a warning. `python train_elt.py --help` prints the same list.
 
 With no `PRESET`, a run takes `golf` on CUDA and `cpu` elsewhere if there is data (named, or under `data/datasets`), and
 otherwise `demo`. Without `DATA_PATH`, a preset takes the FineWeb variant of its `VOCAB_SIZE`. Without `TOKENIZER_PATH`,
-the tokenizer is the one inside `DATA_PATH`, or the challenge's for that variant.
-
-| knob | default | meaning | presets that differ |
-|---|---|---|---|"""
+the tokenizer is the one inside `DATA_PATH`, or the challenge's for that variant."""
 
 
 def code(value: object) -> str:
     return f"`{show(value)}`" if show(value) else "empty"
 
 
-def row(name: str) -> str:
+def row(name: str) -> list[str]:
     field = KNOBS[name]
     presets: dict[str, list[str]] = {}
     for preset, values in PRESETS.items():
@@ -41,11 +39,12 @@ def row(name: str) -> str:
     choices = ", ".join(map(code, field.metadata["choices"]))
     meaning = field.metadata["help"].replace("*", r"\*") + (f" ({choices})" if choices else "")
     others = "; ".join(f"{value} in {', '.join(names)}" for value, names in presets.items())
-    return f"| `{name.upper()}` | {code(field.default)} | {meaning} | {others} |"
+    return [f"`{name.upper()}`", code(field.default), meaning, others]
 
 
 def page() -> str:
-    return "\n".join([INTRODUCTION, *map(row, KNOBS)]) + "\n"
+    knobs = table(["knob", "default", "meaning", "presets that differ"], map(row, KNOBS), aligned=False)
+    return f"{INTRODUCTION}\n\n{knobs}\n"
 
 
 if __name__ == "__main__":

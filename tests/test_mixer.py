@@ -355,7 +355,8 @@ def test_a_missing_compiler_is_named(own_cache, monkeypatch):
 def test_the_bench_reports_each_part(tiny_run, data, capsys):
     pytest.importorskip("tqdm")
     assert dispatch(["bench", "mixer", "--data", str(data), "--run", str(tiny_run), "--random-tokens", "3000"]) == 0
-    rows = {line[:36].strip(): line[36:].split() for line in capsys.readouterr().out.splitlines()}
+    lines = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()]
+    rows = {name.strip(): figures for name, *figures in lines}
     result = json.loads((tiny_run / "result.json").read_bytes())
     assert float(rows["network"][0]) == pytest.approx(result["nn_bpb"], abs=1e-4)
     assert float(rows["plus contexts: the default"][0]) == pytest.approx(result["val_bpb"], abs=1e-3)

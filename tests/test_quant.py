@@ -267,6 +267,6 @@ def test_a_model_with_nan_is_refused():
 
 def test_the_benchmark_compares_both_recipes(tiny_run, tmp_path, capsys):
     assert dispatch(["bench", "quant", str(tiny_run), "--tokens", "512", "--bits", "4"]) == 0
-    ratios = re.search("fisher / rowwise(.*)", capsys.readouterr().out)[1].split()
+    ratios = re.search("fisher / rowwise(.*)", capsys.readouterr().out)[1].replace("|", "").split()
     assert len(ratios) == tiny_config().l_max and all(0 < float(ratio) < 1 for ratio in ratios)
     assert dispatch(["bench", "quant", str(tmp_path)]) == 1 and "no checkpoint" in capsys.readouterr().err

@@ -97,10 +97,9 @@ def test_speculation_gives_the_greedy_tokens(model, lookahead):
 
 def test_the_benchmark_compares_equal_tokens(tiny_run, capsys):
     assert dispatch(["bench", "sample", "--run", str(tiny_run), "--tokens", "6", "--batch", "2"]) == 0
-    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
-    assert {row[0]: row[-1] for row in rows[1:] if row[1] == "3"} == {
-        f"| {name}": "100.0% |" for name in ("uncached", "cached", "lookahead 2", "lookahead 4", "lookahead 8")
-    }
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()[2:]]
+    names = "uncached", "cached", "lookahead 2", "lookahead 4", "lookahead 8"
+    assert {row[0]: row[-1] for row in rows if row[1] == "3"} == dict.fromkeys(names, "100.0%")
 
 
 def test_the_generator_alone_decides_the_draws(model):

@@ -60,7 +60,8 @@ def arms_of(cfg: Config, seconds: float) -> dict[str, Arm]:
 
 def hold_out(corpus: Corpus, tokens: int, folder: Path) -> None:
     """Write a dataset whose validation split is the last documents of the training split."""
-    last, ours = corpus.train.shards[-1], sorted(folder.glob("held_*.bin"))
+    last = corpus.train.shards[-1]
+    ours = sorted(folder.glob("held_*.bin"))
     is_source = any(Path(name).parent.resolve() == folder.resolve() for name in corpus.val.names)
     is_free = ours or not any(folder.glob("*"))
     require(is_free and not is_source, f"{folder} holds data that the held-out split would replace: name another --out")
@@ -135,38 +136,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--jobs", type=int, default=1, help="runs at once, which share the cores equally (default: 1)")
 
 
+def chosen_arms(arms: Mapping[str, Arm], asked: list[str] | None) -> dict[str, Arm]:
+    """Those that were asked for, with those that they are compared against."""
+    for name in asked or ():
+        require(name in arms, f"--arms {name}: choose from {', '.join(arms)}")
+    wanted = {"base", *(asked or arms)}
+    wanted |= {arms[name].against for name in wanted}
+    return {name: arm for name, arm in arms.items() if name in wanted}
+
+
+def run_arms(
+    arms: Mapping[str, Arm], knobs: Mapping[str, object], cores: list[int], args: argparse.Namespace
+) -> dict[str, Results]:
+    shares = np.split(np.array(cores[len(cores) % args.jobs :]), args.jobs)
+    threads = {"OMP_NUM_THREADS": len(shares[0])} if args.jobs > 1 else {}
+
+    def run_one(job: tuple[str, int]) -> Any:
+        name, seed = job
+        arm = arms[name]
+        settings = {**knobs, **threads, **arm.knobs, "SEED": seed}
+        if not arm.trains:
+            settings["ARTIFACT"] = args.out / arm.against / f"seed{seed}" / "model.elt"
+        result = launch(args.out / name / f"seed{seed}", settings, quiet=True)
+        print(f"{name}, seed {seed}: nn_bpb {result['nn_bpb']:.4f}, val_bpb {result['val_bpb']:.4f}", flush=True)
+        return result
+
+    results: dict[str, Results] = {name: {} for name in arms}
+    with ThreadPoolExecutor(args.jobs, initializer=take_cores, initargs=(shares,)) as pool:
+        for trains in True, False:  # the others need these artifacts
+            jobs = [(name, seed) for seed in args.seeds for name, arm in arms.items() if arm.trains == trains]
+            for (name, seed), result in zip(jobs, pool.map(run_one, jobs), strict=True):
+                results[name][seed] = result
+    return results
+
+
 def run(args: argparse.Namespace) -> None:
     require(min(args.seconds, args.held_out, args.jobs) > 0, "--seconds, --held-out and --jobs must be positive")
     cores = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
     require(args.jobs <= len(cores), f"--jobs {args.jobs} is over the {len(cores)} cores here: lower it")
     knobs: dict[str, Any] = {"PRESET": "cpu", "TTT_ENABLED": "0", **parse_settings(args.settings)}
     cfg, corpus, _ = prepare(knobs, World())
-    arms = arms_of(cfg, args.seconds)
-    for name in args.arms or ():
-        require(name in arms, f"--arms {name}: choose from {', '.join(arms)}")
-    wanted = {"base", *(args.arms or arms)}
-    names = [name for name in arms if name in wanted | {arms[other].against for other in wanted}]
+    arms = chosen_arms(arms_of(cfg, args.seconds), args.arms)
     knobs |= dict(DATA_PATH=args.out / "data", TOKENIZER_PATH="", MAX_WALLCLOCK_SECONDS=args.seconds)
-    for name in names:  # now, and not when its turn comes
-        check_config(load_config(clean_environment({**knobs, **arms[name].knobs})))
+    for arm in arms.values():  # now, and not when its turn comes
+        check_config(load_config(clean_environment({**knobs, **arm.knobs})))
     hold_out(corpus, args.held_out, args.out / "data")
-    if args.jobs > 1:
-        knobs["OMP_NUM_THREADS"] = len(cores) // args.jobs
-    shares = np.split(np.array(cores[len(cores) % args.jobs :]), args.jobs)
-
-    def one(job: tuple[str, int]) -> Any:
-        name, seed = job
-        stored = {} if arms[name].trains else dict(ARTIFACT=args.out / arms[name].against / f"seed{seed}" / "model.elt")
-        result = launch(
-            args.out / name / f"seed{seed}", {**knobs, **arms[name].knobs, **stored, "SEED": seed}, quiet=True
-        )
-        print(f"{name}, seed {seed}: nn_bpb {result['nn_bpb']:.4f}, val_bpb {result['val_bpb']:.4f}", flush=True)
-        return result
-
-    results: dict[str, Results] = {name: {} for name in names}
-    with ThreadPoolExecutor(args.jobs, initializer=take_cores, initargs=(shares,)) as pool:
-        for trains in True, False:
-            jobs = [(name, seed) for seed in args.seeds for name in names if arms[name].trains == trains]
-            for (name, seed), result in zip(jobs, pool.map(one, jobs), strict=True):
-                results[name][seed] = result
+    results = run_arms(arms, knobs, cores, args)
     print("", arms_table(arms, results), *layer_grain_notes(results, args.out), sep="\n")

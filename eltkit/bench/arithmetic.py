@@ -27,7 +27,8 @@ from eltkit.prepare.shards import MOST_SHARD_TOKENS, write_shards
 from eltkit.runs import open_run
 from train_elt import World, require, train_tokenizer, write_file, write_json
 
-LOW, HIGH, OPERATIONS = 10, 99, 3
+LOW, HIGH = 10, 99
+OPERATIONS = 3
 REWARD = Reward(max_tokens=12, format=r"\d+,\d+,(\d+)")
 PRETRAINING_LINES = 2000
 # Spelt out, so that tuning a preset does not move this benchmark. On rows this short float32 is the faster type.
@@ -88,7 +89,8 @@ def write_data(folder: Path, args: argparse.Namespace) -> None:
 
 def claim(folder: Path, args: argparse.Namespace) -> None:
     """Generate the data in an empty folder, or find that of the same command there."""
-    settings, path = {name: value for name, value in vars(args).items() if name != "out"}, folder / "settings.json"
+    settings = {name: value for name, value in vars(args).items() if name != "out"}
+    path = folder / "settings.json"
     folder.mkdir(parents=True, exist_ok=True)
     if not any(folder.iterdir()):
         (folder / "data").mkdir()
@@ -125,7 +127,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    out, started, cpu_started = args.out, time.perf_counter(), time.process_time()
+    out = args.out
+    started = time.perf_counter()
+    cpu_started = time.process_time()
     claim(out, args)
     pretrain(args)
     finetune(args, "sft", "base", steps=args.sft_steps, lr_scale=1)
@@ -135,5 +139,6 @@ def run(args: argparse.Namespace) -> None:
     table = accuracy_table([(name, marks_by_loops(open_run(out / name), problems, REWARD)) for name in ("sft", "grpo")])
     write_json(out / "accuracy.json", table)
     print(f"\n{len(problems):,} held-out problems, greedy, from each model.elt\n{show_table(table)}")
-    print(f"this command took {time.perf_counter() - started:.0f}s, with {time.process_time() - cpu_started:.0f}s of "
-          f"CPU time on {torch.get_num_threads()} threads; all in {out}")  # fmt: skip
+    seconds = time.perf_counter() - started
+    cpu_time = f"{time.process_time() - cpu_started:.0f}s of CPU time on {torch.get_num_threads()} threads"
+    print(f"this command took {seconds:.0f}s, with {cpu_time}; all in {out}")

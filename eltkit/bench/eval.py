@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
-from eltkit.runs import open_run
+from eltkit.runs import Run, open_run
 from eltkit.tables import table
-from train_elt import Log, Validation, World, for_scoring, keep_freed_memory, load_corpus, require
+from train_elt import Config, Log, Validation, World, for_scoring, keep_freed_memory, load_corpus, require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,12 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--targets", type=int, default=50_000, help="targets scored (default: %(default)s; 0: all)")
 
 
-def run(args: argparse.Namespace) -> None:
-    require(min(args.stride, *args.lengths) > 0 <= args.targets, "--stride, --lengths and --targets must be positive")
-    require(args.stride <= min(args.lengths), f"--stride {args.stride} exceeds a window of --lengths: lower it")
-    keep_freed_memory()
-    opened, world = open_run(args.run), World.join({})
-    cfg = dataclasses.replace(
+def scoring_config(opened: Run, args: argparse.Namespace) -> Config:
+    return dataclasses.replace(
         opened.cfg,
         artifact=str(opened.folder / "model.elt"),  # so that no training shard is needed
         data_path=args.data or opened.cfg.data_path,
@@ -31,9 +27,19 @@ def run(args: argparse.Namespace) -> None:
         vocab_size=0 if args.data else opened.cfg.vocab_size,
         val_max_tokens=args.targets,
     )
-    corpus, model = load_corpus(cfg), for_scoring(opened.model, cfg, world)
+
+
+def run(args: argparse.Namespace) -> None:
+    require(min(args.stride, *args.lengths) > 0 <= args.targets, "--stride, --lengths and --targets must be positive")
+    require(args.stride <= min(args.lengths), f"--stride {args.stride} exceeds a window of --lengths: lower it")
+    keep_freed_memory()
+    opened = open_run(args.run)
+    cfg = scoring_config(opened, args)
+    corpus = load_corpus(cfg)
     require(corpus.hashes()["tokenizer"] == opened.tokenizer.sha256, f"--data {args.data} has another tokenizer")
     require(len(corpus.val) > 1, f"{cfg.data_path} has under two validation tokens: add text")
+    world = World.join({})
+    model = for_scoring(opened.model, cfg, world)
     rows = []
     for length in args.lengths:
         scores = []
@@ -42,8 +48,9 @@ def run(args: argparse.Namespace) -> None:
             validation = Validation(setting, corpus, world, Log())
             validation.network(model, dataclasses.replace(validation.windows, targets=1), cfg.loops)  # compiles
             scores.append(validation.network(model, validation.windows, cfg.loops)[0])
+        strided, carried = scores
         figures = [text for score in scores for text in (f"{score.bpb:.4f}", f"{score.seconds:.1f}")]
-        rows.append([str(length), *figures, f"{scores[0].seconds / scores[1].seconds:.1f}×"])
+        rows.append([length, *figures, f"{strided.seconds / carried.seconds:.1f}×"])
     names = "window", f"stride {args.stride}, bpb", "seconds", "carried, bpb", "carried, seconds", "speed-up"
     print(table(names, rows))
-    print(f"\n{scores[0].tokens:,} targets, the network alone.")
+    print(f"\n{carried.tokens:,} targets, the network alone.")

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,16 +17,29 @@ from tqdm import tqdm
 
 import train_elt as elt
 from eltkit.runs import open_run
+from eltkit.tables import table
 from train_elt import Config, Corpus, Mixer, Proposal, network_evidence, require
 
-CHUNK_TOKENS, ROUND_TOKENS, STAND_IN_TOKENS = 1024, 2**16, 2**22
-# Each row's knobs, whether it sees the token contexts, and whether it sees the tokens' bytes.
+CHUNK_TOKENS = 1024
+ROUND_TOKENS = 2**16
+STAND_IN_TOKENS = 2**22
+MOST_STAND_IN_VOCABULARY = 16384
+
+
+class Part(NamedTuple):
+    """A mixer with some of its evidence withheld."""
+
+    cfg: Config
+    sees_bytes: bool = False
+    sees_contexts: bool = False
+
+
 PARTS = {
-    "bigram cache alone": (Config(ppm_enabled=False, cache_enabled=True), False, False),
-    "gate, tallies and pools": (Config(), False, False),
-    "  plus bytes": (Config(), False, True),
-    "  plus contexts: the default": (Config(), True, True),
-    "  plus the bigram cache": (Config(cache_enabled=True), True, True),
+    "bigram cache alone": Part(Config(ppm_enabled=False, cache_enabled=True)),
+    "gate, tallies and pools": Part(Config()),
+    "  plus bytes": Part(Config(), sees_bytes=True),
+    "  plus contexts: the default": Part(Config(), sees_bytes=True, sees_contexts=True),
+    "  plus the bigram cache": Part(Config(cache_enabled=True), sees_bytes=True, sees_contexts=True),
 }
 
 
@@ -45,31 +59,36 @@ def bits_per_byte(nats: float, text_bytes: int) -> float:
 
 def nats_by_part(pieces: list[bytes], bos_id: int, tokens: np.ndarray, network: Iterable[Tensor]) -> dict[str, float]:
     """Total nats for the network and each of PARTS. `network` gives log-probabilities for consecutive targets."""
+    first = int(tokens[0])
+    no_bytes = [b""] * len(pieces)
     mixers = {
-        name: Mixer(cfg, pieces if sees_bytes else [b""] * len(pieces), bos_id, int(tokens[0]))
-        for name, (cfg, _, sees_bytes) in PARTS.items()
+        name: Mixer(part.cfg, pieces if part.sees_bytes else no_bytes, bos_id, first) for name, part in PARTS.items()
     }
-    proposer, totals = Mixer(Config(), pieces, bos_id, int(tokens[0])), dict.fromkeys(["network", *PARTS], 0.0)
-    no_proposer, done = Mixer(Config(ppm_enabled=False), pieces, bos_id, 0), 0
+    proposers = {  # by whether they see contexts
+        False: Mixer(Config(ppm_enabled=False), pieces, bos_id, 0),
+        True: Mixer(Config(), pieces, bos_id, first),
+    }
+    totals = dict.fromkeys(["network", *PARTS], 0.0)
+    done = 0
     with tqdm(total=len(tokens) - 1, desc="mixing", unit="token") as progress:
         for log_probs in network:
             targets = tokens[done + 1 : done + 1 + len(log_probs)].astype(np.int64)
-            proposals = [no_proposer.propose(targets), proposer.propose(targets)]
-            evidence = [evidence_for(log_probs, proposal) for proposal in proposals]
-            totals["network"] -= float(evidence[0][:, 0].sum(dtype=np.float64))
-            for name, (_, sees_contexts, _) in PARTS.items():
-                totals[name] += mixers[name].score(proposals[sees_contexts], evidence[sees_contexts]).sum()
+            proposals = {sees: proposer.propose(targets) for sees, proposer in proposers.items()}
+            evidence = {sees: evidence_for(log_probs, proposal) for sees, proposal in proposals.items()}
+            totals["network"] -= float(evidence[False][:, 0].sum(dtype=np.float64))
+            for name, part in PARTS.items():
+                totals[name] += mixers[name].score(proposals[part.sees_contexts], evidence[part.sees_contexts]).sum()
             done += len(targets)
             progress.update(len(targets))
     return totals
 
 
 def evidence_for(log_probs: Tensor, proposal: Proposal) -> np.ndarray:
-    tokens, targets = torch.from_numpy(proposal.tokens).long(), torch.from_numpy(proposal.targets).long()
     rows = max(2**18 // log_probs.shape[1], 1)  # as many as stay in the CPU's cache
-    return torch.cat(
-        list(map(network_evidence, log_probs.split(rows), tokens.split(rows), targets.split(rows)))
-    ).numpy()
+    tokens = torch.from_numpy(proposal.tokens).long()
+    targets = torch.from_numpy(proposal.targets).long()
+    parts = map(network_evidence, log_probs.split(rows), tokens.split(rows), targets.split(rows))
+    return torch.cat(list(parts)).numpy()
 
 
 @torch.no_grad()
@@ -92,19 +111,17 @@ def gain(args: argparse.Namespace, corpus: Corpus) -> None:
         gpt2 = Gpt2([tokenizer.processor.decode(document.tolist()) for document in documents], args.cache)
         print(f"{int(gpt2.logit_bias.count_nonzero())} tokens that the text cannot hold are out of GPT-2's softmax")
         totals = nats_by_part(gpt2.pieces, gpt2.bos_id, np.append(gpt2.bos_id, gpt2.targets), gpt2.log_probs())
-    print(f"{f'{count} documents, {text_bytes:,} bytes':36}{'bpb':>8}{'gain':>9}")
-    for name, nats in totals.items():
-        saved = totals["network"] - nats
-        print(f"{name:36}{bits_per_byte(nats, text_bytes):8.5f}{bits_per_byte(saved, text_bytes):9.5f}")
+    bpb = {name: bits_per_byte(nats, text_bytes) for name, nats in totals.items()}
+    rows = [(name, f"{score:.5f}", f"{bpb['network'] - score:.5f}") for name, score in bpb.items()]
+    print(table([f"{count} documents, {text_bytes:,} bytes", "bpb", "gain"], rows), end="\n\n")
 
 
 class Bigrams:
     """A stand-in network that costs almost nothing. Its candidates are its own favourites, whatever is proposed."""
 
     def __init__(self, tokens: np.ndarray, vocab_size: int) -> None:
-        require(
-            vocab_size <= 16384, f"the stand-in network is a table of {vocab_size}^2 numbers: use a smaller vocabulary"
-        )
+        too_large = f"the stand-in network is a table of {vocab_size}^2 numbers: use a smaller vocabulary"
+        require(vocab_size <= MOST_STAND_IN_VOCABULARY, too_large)
         pairs = torch.from_numpy(tokens[:-1].astype(np.int64) * vocab_size + tokens[1:])
         counts = torch.full([vocab_size**2], 0.01).index_add_(0, pairs, torch.ones(len(pairs))).view(vocab_size, -1)
         self.log_probs = counts.div_(counts.sum(1, keepdim=True)).log_()
@@ -122,12 +139,15 @@ def speed(args: argparse.Namespace, corpus: Corpus) -> None:
 
     As in a run, one thread proposes while another scores. The stand-in network runs between rounds, off the clock.
     """
-    tokenizer, tokens = corpus.tokenizer, corpus.train.read(0, len(corpus.train))
-    network, world = Bigrams(tokens[:STAND_IN_TOKENS], tokenizer.size), elt.World()
-    starts, text_bytes = range(0, len(tokens) - 1, ROUND_TOKENS), 0
-    memory_before, seconds, cpu_seconds = world.peak_memory_mb(reset=True), 0.0, 0.0
+    tokenizer = corpus.tokenizer
+    tokens = corpus.train.read(0, len(corpus.train))
+    network = Bigrams(tokens[:STAND_IN_TOKENS], tokenizer.size)
+    starts = range(0, len(tokens) - 1, ROUND_TOKENS)
+    world = elt.World()
+    memory_before = world.peak_memory_mb(reset=True)
+    seconds = cpu_seconds = megabytes = 0.0
     mixer = Mixer(Config(), tokenizer.pieces, tokenizer.bos_id, int(tokens[0]))
-    print(f"{'MB':>8}{'seconds':>9}{'MB/s':>7}{'CPU seconds':>13}{'memory MB':>11}")
+    rows = []
     with ThreadPoolExecutor(1) as pool:
         for start in starts:
             text = tokens[start : start + ROUND_TOKENS + 1]
@@ -138,26 +158,31 @@ def speed(args: argparse.Namespace, corpus: Corpus) -> None:
                 scored.result()
             seconds += time.perf_counter() - started
             cpu_seconds += time.process_time() - cpu_started
-            text_bytes += int(tokenizer.byte_counts(text).sum())
+            megabytes += int(tokenizer.byte_counts(text).sum()) / 1e6
             if start in (starts[len(starts) // 10], starts[-1]):
-                size, memory = text_bytes / 1e6, world.peak_memory_mb() - memory_before
-                print(f"{size:8.1f}{seconds:9.1f}{size / seconds:7.2f}{cpu_seconds:13.1f}{memory:11.0f}", flush=True)
+                memory = world.peak_memory_mb() - memory_before
+                times = f"{seconds:.1f}", f"{megabytes / seconds:.2f}", f"{cpu_seconds:.1f}"
+                rows.append([f"{megabytes:.1f}", *times, f"{memory:.0f}"])
+    print(table(["MB", "seconds", "MB/s", "CPU seconds", "memory MB"], rows), end="\n\n", flush=True)
 
 
 def random(args: argparse.Namespace, corpus: Corpus) -> None:
     """Given the true distribution, no code length can be expected to fall below the entropy."""
     tokenizer, count = corpus.tokenizer, args.random_tokens
     require(count >= 1000, f"--random-tokens {count} shows nothing: give at least 1000")
-    tokens, nats = np.random.default_rng(0).integers(tokenizer.size, size=count + 1), math.log(tokenizer.size)
-    mixer, mixed = Mixer(Config(), tokenizer.pieces, tokenizer.bos_id, int(tokens[0])), 0.0
+    tokens = np.random.default_rng(0).integers(tokenizer.size, size=count + 1)
+    nats = math.log(tokenizer.size)  # of each token
+    mixer = Mixer(Config(), tokenizer.pieces, tokenizer.bos_id, int(tokens[0]))
+    mixed = 0.0
     for targets in np.split(tokens[1:], range(CHUNK_TOKENS, count, CHUNK_TOKENS)):
-        proposal, uniform = mixer.propose(targets), torch.tensor(-nats).expand(len(targets), tokenizer.size)
+        proposal = mixer.propose(targets)
+        uniform = torch.tensor(-nats).expand(len(targets), tokenizer.size)
         mixed += mixer.score(proposal, evidence_for(uniform, proposal)).sum()
-    byte_counts, published = tokenizer.byte_counts(tokens), Config(ppm_order=4)
-    spread = elt.spread_score(published, tokenizer.pieces, byte_counts, tokens[1:], np.full(count, nats))[0]
-    print(f"{f'{count:,} random tokens of {tokenizer.size}':36}{'bpb':>8}")
-    for name, total in {"entropy": count * nats, "our mixer": mixed, "the published formula": spread}.items():
-        print(f"{name:36}{bits_per_byte(total, byte_counts.sum()):8.5f}")
+    byte_counts = tokenizer.byte_counts(tokens)
+    spread = elt.spread_score(Config(ppm_order=4), tokenizer.pieces, byte_counts, tokens[1:], np.full(count, nats))[0]
+    totals = {"entropy": count * nats, "our mixer": mixed, "the published formula": spread}
+    rows = [(name, f"{bits_per_byte(total, byte_counts.sum()):.5f}") for name, total in totals.items()]
+    print(table([f"{count:,} random tokens of {tokenizer.size}", "bpb"], rows), end="\n\n", flush=True)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -11,15 +11,16 @@ import dataclasses
 import math
 import time
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import train_elt as elt
-from eltkit.artifact import ideal_bytes, model_byte_breakdown
-from eltkit.runs import launch, parse_settings
+from eltkit.artifact import divide_bytes, read_contents
+from eltkit.runs import launch, parse_settings, stored_config
+from eltkit.tables import table
 
 # A fixed number of steps makes the same models on a fast machine and a slow one.
 DEMO_RUN = (
@@ -27,7 +28,13 @@ DEMO_RUN = (
 )
 DEMO_MODELS = {"looped": "L_MAX=3", "flat": "L_MAX=1 MODEL_DIM=64"}
 BATCH_TOKENS = 4096
-SIDE_INFORMATION = "header", "step sizes", "spreads", "small parameters"
+NO_TOKENIZER = "0" * 64  # in place of its hash
+
+
+class Measures(NamedTuple):
+    kl_bpb: np.ndarray  # from the float model, at each exit
+    side_bytes: int  # all but the matrices' symbols
+    over_entropy: float  # what the compressor spends on those symbols, as a share
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,21 +47,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def configured(cfg: elt.Config, settings: list[str]) -> elt.Config:
     knobs = {name.lower(): elt.parse_knob(name.lower(), text) for name, text in parse_settings(settings).items()}
-    elt.check_config(cfg := dataclasses.replace(cfg, **knobs))
+    cfg = dataclasses.replace(cfg, **knobs)
+    elt.check_config(cfg)
     return cfg
 
 
 def float_model(folder: Path) -> elt.Model:
     checkpoint = elt.read_checkpoint(folder)
     elt.require(checkpoint, f"{folder} holds no checkpoint, and so no float weights: name a training run's folder")
-    model = elt.Model(elt.read_config(folder)).requires_grad_(False)
+    model = elt.Model(stored_config(folder)).requires_grad_(False)
     model.load_state_dict(checkpoint["optimizer"]["average"])
     return model
 
 
 def batches(stream: elt.Stream, cfg: elt.Config, tokens: int, device: torch.device) -> tuple[Tensor, ...]:
     length = min(cfg.train_seq_len, len(stream) - 1)
-    rows = elt.read_rows(stream, cfg.seed + 1, length, range(-(-tokens // length)), device)
+    rows = elt.read_rows(stream, cfg.seed + 1, length, range(math.ceil(tokens / length)), device)
     return rows.split(max(BATCH_TOKENS // length, 1))
 
 
@@ -70,48 +78,57 @@ def divergence_nats(model: elt.Model, other: elt.Model, rows: Tensor) -> np.ndar
     return np.array([(p.exp() * (p - q)).sum().item() for p, q in zip(exits(model), exits(other), strict=True)])
 
 
-def measure(blob: bytes, model: elt.Model, corpus: elt.Corpus, validation: tuple[Tensor, ...]) -> dict[str, Any]:
+def measure(blob: bytes, model: elt.Model, corpus: elt.Corpus, validation: tuple[Tensor, ...]) -> Measures:
     loaded = elt.load_model(blob).to(model.embed.weight.device)
     text_bytes = sum(corpus.tokenizer.byte_counts(row).sum() for rows in validation for row in rows.cpu().numpy())
     nats = np.sum([divergence_nats(model, loaded, rows) for rows in validation], 0)
-    side = sum(size for name, size in model_byte_breakdown(blob).items() if name in SIDE_INFORMATION)
-    entropy = ideal_bytes(elt.unpack(*elt.read_payload(blob, None))[0]).sum()
-    return {"kl": nats / math.log(2) / text_bytes, "side": side, "excess": (len(blob) - side) / max(entropy, 1) - 1}
+    contents = read_contents(blob)
+    sizes = divide_bytes(blob, contents)
+    side_bytes = sum(sizes[name] for name in contents.section_bytes)
+    entropy_bytes = max(sum(contents.entropy_bytes.values()), 1)
+    return Measures(nats / math.log(2) / text_bytes, side_bytes, (len(blob) - side_bytes) / entropy_bytes - 1)
 
 
 def compare(folder: Path, args: argparse.Namespace, world: elt.World) -> None:
-    model, cfg = float_model(folder).to(world.device), configured(elt.read_config(folder), args.set)
-    corpus, parameters = elt.load_corpus(cfg), sum(p.numel() for p in model.parameters())
+    model = float_model(folder).to(world.device)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    cfg = configured(stored_config(folder), args.set)
+    corpus = elt.load_corpus(cfg)
     validation = batches(corpus.val, cfg, args.tokens, world.device)
-    rows = batches(corpus.train, cfg, cfg.calibration_tokens, world.device)
+    training = batches(corpus.train, cfg, cfg.calibration_tokens, world.device)
     recipes = [dataclasses.replace(cfg, quant_recipe=recipe) for recipe in ("rowwise", "fisher")]
-    calibrations = [elt.calibrate(model, rows, recipe, world) for recipe in recipes]
-    print(f"\n{folder}: {parameters:,} parameters, L_MAX={cfg.l_max}, {cfg.calibration_tokens:,} calibration tokens")
-    print("bits  recipe        bytes   of cap      side  over entropy  KL in bpb at L = 1, 2, ...")
+    calibrations = [elt.calibrate(model, training, recipe, world) for recipe in recipes]
+    print(f"\n{folder}: {parameters:,} parameters, L_MAX={cfg.l_max}, {cfg.calibration_tokens:,} calibration tokens\n")
+    rows = []
     for bits in args.bits:
-        cap, divergences = int(parameters * bits / 8), []
+        cap = int(parameters * bits / 8)
+        kl_bpb = {}
         for recipe, calibration in zip(recipes, calibrations, strict=True):
             blob = elt.export_model(model, calibration, recipe, corpus.tokenizer.sha256, cap, world, elt.Log())
-            row = measure(blob, model, corpus, validation)
-            divergences.append(row["kl"])
-            sizes = f"{len(blob):10,} {len(blob) / cap:8.2%} {row['side']:9,} {row['excess']:13.2%}"
-            print(f"{bits:<5} {recipe.quant_recipe:8} {sizes} ", *(f"{kl:.5f}" for kl in row["kl"]), flush=True)
-        print(f"{bits:<5} {'fisher / rowwise':52} ", *(f"{ratio:7.2f}" for ratio in divergences[1] / divergences[0]))
+            found = measure(blob, model, corpus, validation)
+            kl_bpb[recipe.quant_recipe] = found.kl_bpb
+            sizes = f"{len(blob):,}", f"{len(blob) / cap:.2%}", f"{found.side_bytes:,}", f"{found.over_entropy:.2%}"
+            rows.append([bits, recipe.quant_recipe, *sizes, *(f"{kl:.5f}" for kl in found.kl_bpb)])
+        ratios = kl_bpb["fisher"] / kl_bpb["rowwise"]
+        rows.append([bits, "fisher / rowwise", "", "", "", "", *(f"{ratio:.2f}" for ratio in ratios)])
+    exits = [f"KL in bpb at L = {loops}" for loops in range(1, model.shape.l_max + 1)]
+    print(table(["bits", "recipe", "bytes", "of cap", "side", "over entropy", *exits], rows), flush=True)
 
 
 def time_full_size(settings: list[str], world: elt.World) -> None:
     """Time does not depend on training, so the weights are random and one row of random tokens calibrates."""
     cfg = configured(elt.load_config({"PRESET": "golf"}), settings)
     model = elt.new_model(dataclasses.replace(cfg, zero_init=False, ortho_init=False)).to(world.device)
-    model.dtype = elt.compute_dtype(cfg, world.device)
     rows = torch.randint(cfg.vocab_size, (1, min(cfg.train_seq_len, 512) + 1), device=world.device)
-    calibration, cap, started = elt.calibrate(model, [rows], cfg, world), elt.model_cap(cfg), time.perf_counter()
+    calibration = elt.calibrate(model, [rows], cfg, world)
+    cap = elt.model_cap(cfg)
+    started = time.perf_counter()
 
     class Printer(elt.Log):
         def __call__(self, line: str) -> None:
             print(f"{time.perf_counter() - started:6.1f}s {line}", flush=True)
 
-    blob = elt.export_model(model, calibration, cfg, elt.sha256(b""), cap, world, Printer())
+    blob = elt.export_model(model, calibration, cfg, NO_TOKENIZER, cap, world, Printer())
     exported = time.perf_counter()
     elt.load_model(blob)
     print(

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,10 +15,21 @@ from eltkit.kvcache import decoding
 from eltkit.runs import open_run
 from eltkit.sample import GREEDY, generate
 from eltkit.sample.speculative import speculate
+from eltkit.tables import table
 from train_elt import PRESETS, Model, load_config, new_model, require
 
 Rows = list[list[int]]
-PROMPT_TOKENS, LOOKAHEADS = 16, (2, 4, 8)
+PROMPT_TOKENS = 16
+LOOKAHEADS = 2, 4, 8
+
+
+class Timing(NamedTuple):
+    name: str
+    loops: int
+    batch: int
+    tokens: Rows
+    tokens_per_second: float
+    drafts_accepted: float | None = None
 
 
 def uncached(model: Model, prompt: list[int], count: int) -> list[int]:
@@ -29,21 +41,60 @@ def uncached(model: Model, prompt: list[int], count: int) -> list[int]:
     return tokens[len(prompt) :]
 
 
-def speculative(model: Model, prompt: list[int], count: int, lookahead: int, verdicts: list[bool]) -> list[int]:
-    """Adds to `verdicts` whether each drafted token held, up to the first of a draft that did not."""
-    tokens: list[int] = []
-    rounds = speculate(model, prompt, 0, lookahead)
-    while len(tokens) < count:
-        tokens += (new := next(rounds))
-        verdicts += [True] * (len(new) - 1) + [False] * (len(new) <= lookahead)
-    return tokens[:count]
-
-
-def timed(work: Callable[[], Rows]) -> tuple[Rows, float]:
-    """The tokens, and how many came each second."""
+def timed(name: str, loops: int, batch: int, work: Callable[[], Rows]) -> Timing:
     started = time.perf_counter()
     rows = work()
-    return rows, sum(map(len, rows)) / (time.perf_counter() - started)
+    return Timing(name, loops, batch, rows, sum(map(len, rows)) / (time.perf_counter() - started))
+
+
+def time_speculation(model: Model, prompts: Rows, count: int, lookahead: int) -> Timing:
+    verdicts: list[bool] = []  # whether each drafted token held, up to the first of a draft that did not
+
+    def decode(prompt: list[int]) -> list[int]:
+        tokens: list[int] = []
+        rounds = speculate(model, prompt, 0, lookahead)
+        while len(tokens) < count:
+            new = next(rounds)
+            tokens += new
+            held = len(new) - 1
+            verdicts.extend([True] * held)
+            if held < lookahead:
+                verdicts.append(False)
+        return tokens[:count]
+
+    timing = timed(f"lookahead {lookahead}", model.shape.l_max, 1, lambda: list(map(decode, prompts)))
+    return timing._replace(drafts_accepted=float(np.mean(verdicts)))
+
+
+def timings(model: Model, prompts: Rows, singles: Rows, count: int) -> Iterator[Timing]:
+    """Uncached first and cached second. `prompts` are decoded as one batch, and `singles` one at a time."""
+    l_max = model.shape.l_max
+
+    def cached(loops: int, rows: Rows) -> Rows:
+        return [generate(model, [row], count, loops=loops, sampling=GREEDY)[0] for row in rows]
+
+    yield timed("uncached", l_max, 1, lambda: [uncached(model, prompts[0], count)])
+    yield timed("cached", l_max, 1, lambda: cached(l_max, singles))
+    if len(prompts) > 1:
+        yield timed("cached", l_max, len(prompts), lambda: generate(model, prompts, count, sampling=GREEDY))
+    if l_max > 1:
+        yield timed("cached", 1, 1, lambda: cached(1, prompts[:1]))
+        for lookahead in LOOKAHEADS:
+            yield time_speculation(model, singles, count, lookahead)
+
+
+def timing_row(timing: Timing, baseline: Timing, expected: Timing) -> list[object]:
+    compared = min(len(timing.tokens), len(expected.tokens))
+    same = np.equal(timing.tokens[:compared], expected.tokens[:compared]).mean()
+    return [
+        timing.name,
+        timing.loops,
+        timing.batch,
+        f"{timing.tokens_per_second:,.1f}",
+        f"{timing.tokens_per_second / baseline.tokens_per_second:.2f}×",
+        "" if timing.drafts_accepted is None else f"{timing.drafts_accepted:.1%}",
+        f"{same:.1%}" if timing.loops == expected.loops else "",
+    ]
 
 
 def random_model(preset: str) -> Model:
@@ -61,37 +112,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require(min(args.tokens, args.batch) > 0, "--tokens and --batch must be at least 1")
-    model, count = open_run(args.run).model if args.run else random_model(args.preset), args.tokens
+    model = open_run(args.run).model if args.run else random_model(args.preset)
     # The model writes its own prompts, which also pages in its weights.
-    bos, l_max, generator = [max(model.shape.bos_id, 0)], model.shape.l_max, torch.Generator().manual_seed(0)
+    bos = [max(model.shape.bos_id, 0)]
+    generator = torch.Generator().manual_seed(0)
     prompts = [bos + row for row in generate(model, [bos] * args.batch, PROMPT_TOKENS - 1, generator=generator)]
     singles = prompts if args.run else prompts[:1]  # speculation's speed depends on the text
-
-    def cached(loops: int, rows: Rows) -> Rows:
-        return [generate(model, [row], count, loops=loops, sampling=GREEDY)[0] for row in rows]
-
-    def report(name: str, loops: int, rows: int, measured: tuple[Rows, float], accepted: str = "") -> None:
-        (tokens, speed), compared = measured, min(len(measured[0]), len(expected))
-        same = f"{np.equal(tokens[:compared], expected[:compared]).mean():.1%}" if loops == l_max else ""
-        print(
-            f"| {name} | {loops} | {rows} | {speed:,.1f} | {speed / slow[1]:.2f}× | {accepted} | {same} |", flush=True
-        )
-
-    print(f"{args.run or args.preset}: {count} new tokens, {torch.get_num_threads()} threads\n")
-    print("| decoding | L | rows | tokens/s | over uncached | drafts accepted | same tokens |\n" + "|---" * 7 + "|")
-    slow = timed(lambda: [uncached(model, prompts[0], count)])
-    expected, speed = timed(lambda: cached(l_max, singles))
-    report("uncached", l_max, 1, slow)
-    report("cached", l_max, 1, (expected, speed))
-    if len(prompts) > 1:
-        report("cached", l_max, len(prompts), timed(lambda: generate(model, prompts, count, sampling=GREEDY)))
-    if l_max > 1:
-        report("cached", 1, 1, timed(lambda: cached(1, prompts[:1])))
-
-    def report_speculation(lookahead: int) -> None:
-        verdicts: list[bool] = []
-        measured = timed(lambda: [speculative(model, row, count, lookahead, verdicts) for row in singles])
-        report(f"lookahead {lookahead}", l_max, 1, measured, f"{np.mean(verdicts):.1%}")
-
-    for lookahead in LOOKAHEADS if l_max > 1 else ():
-        report_speculation(lookahead)
+    print(f"{args.run or args.preset}: {args.tokens} new tokens, {torch.get_num_threads()} threads\n", flush=True)
+    found = list(timings(model, prompts, singles, args.tokens))
+    without_cache, with_cache = found[:2]
+    header = "decoding", "L", "rows", "tokens/s", "over uncached", "drafts accepted", "same tokens"
+    print(table(header, [timing_row(timing, without_cache, with_cache) for timing in found]))

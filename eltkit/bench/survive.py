@@ -26,8 +26,10 @@ from typing import Any
 import torch
 
 import train_elt
+from eltkit import tables
 from eltkit.bench.forks import PATIENCE_SECONDS, forked, statuses
 from eltkit.runs import SCRIPT, clean_environment, launch_command, parse_settings
+from eltkit.runs.folder import read_run
 from train_elt import Trainer, read_checkpoint, require, sha256
 
 SETTINGS = dict(PRESET="tiny", CHECKPOINT_SECONDS="1e-9", VAL_MAX_TOKENS="1000")  # a checkpoint after every step
@@ -92,8 +94,8 @@ def tensors_in(state: Any) -> Iterator[torch.Tensor]:
 def fingerprint(folder: Path) -> dict[str, Any]:
     """What two equal runs share. The float state is here because quantization hides small differences."""
     state = b"".join(tensor.numpy().tobytes() for tensor in tensors_in(read_checkpoint(folder)["optimizer"]))
-    result = json.loads((folder / "result.json").read_bytes())
-    return dict(model=sha256((folder / "model.elt").read_bytes()), state=sha256(state), val_bpb=result["val_bpb"])
+    val_bpb = read_run(folder).figures["val_bpb"]
+    return dict(model=sha256((folder / "model.elt").read_bytes()), state=sha256(state), val_bpb=val_bpb)
 
 
 @dataclass(frozen=True)
@@ -177,12 +179,12 @@ def die_at_first_attempt() -> None:
 
 
 def table(trials: Mapping[str, Sequence[Outcome]]) -> str:
-    rows = [["trial", "stops", *NAMES, "runs", "same as undisturbed"], ["---"] * (len(NAMES) + 4)]
+    rows = []
     for name, outcomes in trials.items():
         stops = Counter(phase for outcome in outcomes for phase in outcome.stops)
         counts = [stops.total(), *(stops[phase] for phase in NAMES), len(outcomes), sum(o.same for o in outcomes)]
-        rows.append([name, *map(str, counts)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        rows.append([name, *counts])
+    return tables.table(["trial", "stops", *NAMES, "runs", "same as undisturbed"], rows, aligned=False)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -70,7 +70,8 @@ def score_table(run: Run) -> str:
 
 
 def model_card(run: Run) -> str:
-    shape, parameters = run.model.shape, sum(parameter.numel() for parameter in run.model.parameters())
+    shape = run.model.shape
+    parameters = sum(parameter.numel() for parameter in run.model.parameters())
     looped = (
         f"Layers {shape.loop_start} to {shape.loop_end} run `L` times, by default {shape.l_max}, the most in training. "
         "`from_pretrained`, `forward` and `generate` all take `L`."
@@ -91,24 +92,35 @@ def special_tokens(tokenizer: Tokenizer) -> dict[str, int]:
 
 def settings(run: Run) -> dict[str, dict[str, Any]]:
     """The folder's JSON files."""
-    shape, special = run.model.shape, special_tokens(run.tokenizer)
+    shape = run.model.shape
+    special = special_tokens(run.tokenizer)
     ids = {f"{role}_token_id": token for role, token in special.items() if role != "unk"}
     names = {f"{role}_token": run.tokenizer.processor.id_to_piece(token) for role, token in special.items()}
     # Any length works. A harness reads this one as its window, so it is the span that the script scores by default.
     span = Windows.plan(dataclasses.replace(run.cfg, eval_seq_len=0, eval_stride=0, ttt_enabled=False), 0).span
+    model = {
+        "model_type": "elt",
+        "architectures": ["EltForCausalLM"],
+        "auto_map": {"AutoConfig": "modeling_elt.EltConfig", "AutoModelForCausalLM": "modeling_elt.EltForCausalLM"},
+        "dtype": "float32",
+        "L": shape.l_max,
+        "vocab_size": shape.vocab_size,
+        "hidden_size": shape.model_dim,
+        "max_position_embeddings": span,
+        "shape": dataclasses.asdict(shape),
+    }
+    tokenizer = {
+        "tokenizer_class": "EltTokenizer",
+        "auto_map": {"AutoTokenizer": ["tokenization_elt.EltTokenizer", None]},
+        "padding_side": "left",
+        "split_special_tokens": True,
+        "model_max_length": span,
+    }
     return {
-        "config.json": ids | {
-            "model_type": "elt", "architectures": ["EltForCausalLM"], "dtype": "float32", "L": shape.l_max,
-            "auto_map": {"AutoConfig": "modeling_elt.EltConfig", "AutoModelForCausalLM": "modeling_elt.EltForCausalLM"},
-            "vocab_size": shape.vocab_size, "hidden_size": shape.model_dim, "max_position_embeddings": span,
-            "shape": dataclasses.asdict(shape),
-        },
+        "config.json": ids | model,
         "generation_config.json": ids | {"use_cache": True},
-        "tokenizer_config.json": names | {
-            "tokenizer_class": "EltTokenizer", "auto_map": {"AutoTokenizer": ["tokenization_elt.EltTokenizer", None]},
-            "padding_side": "left", "split_special_tokens": True, "model_max_length": span,
-        },
-    }  # fmt: skip
+        "tokenizer_config.json": names | tokenizer,
+    }
 
 
 def export(run: Run, folder: Path) -> None:

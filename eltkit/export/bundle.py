@@ -30,10 +30,12 @@ def definitions(tree: ast.Module, lines: list[str]) -> Iterator[tuple[str, str]]
     """Each name that a module defines, with the lines that define it, comments and all."""
     for node in tree.body:
         if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
-            names, first = [node.name], min(part.lineno for part in (node, *node.decorator_list))
+            names = [node.name]
+            first = min(part.lineno for part in (node, *node.decorator_list))
         elif isinstance(node, (ast.Assign, ast.AnnAssign)):
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            names, first = [n.id for t in targets for n in ast.walk(t) if isinstance(n, ast.Name)], node.lineno
+            names = [part.id for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)]
+            first = node.lineno
         else:
             continue
         yield from ((name, "\n".join(lines[first - 1 : node.end_lineno])) for name in names)
@@ -44,12 +46,15 @@ def bundle(paths: Sequence[Path], roots: Sequence[str]) -> str:
     imported: dict[str, str] = {}
     defined: list[tuple[str, str]] = []
     for path in paths:
-        tree = ast.parse(source := path.read_text("utf-8"))
+        source = path.read_text("utf-8")
+        tree = ast.parse(source)
         imported |= imports(tree)
         defined += definitions(tree, source.split("\n"))
-    needed, waiting = set(), list(roots)
+    needed = set()
+    waiting = list(roots)
     while waiting:
-        if (name := waiting.pop()) not in needed:
+        name = waiting.pop()
+        if name not in needed:
             needed.add(name)
             texts = [text for other, text in defined if other == name]
             assert len(texts) + (name in imported) <= 1, f"{name} has two meanings, and a bundle has one namespace"

@@ -35,8 +35,8 @@ def add_judging(parser: argparse.ArgumentParser) -> None:
     judge = parser.add_mutually_exclusive_group().add_argument
     judge("--answer-field", default="answer", metavar="NAME", help="the field with the right answer (%(default)s)")
     judge("--verifier", metavar="FILE.py:FUNCTION", help="function(response, record) gives a bool, or 0 to 1")
-    parser.add_argument("--format", default=Reward.format, metavar="REGEX",
-                        help="what a whole response must match; its first group is the answer (anything)")  # fmt: skip
+    whole = "what a whole response must match; its first group is the answer (anything)"
+    parser.add_argument("--format", default=Reward.format, metavar="REGEX", help=whole)
     add_number(parser, "--max-tokens", Reward.max_tokens, 1, "in a response, with the token that ends it")
 
 

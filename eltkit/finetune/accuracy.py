@@ -11,6 +11,7 @@ from eltkit.finetune.reward import Problem, Reward
 from eltkit.runs import Run
 from eltkit.sample import GREEDY, generate, prompt_tokens
 from eltkit.stats import mcnemar, wilson_interval
+from eltkit.tables import table
 
 Marks = Mapping[int, np.ndarray]  # for each L, whether each problem was solved
 Table = list[dict[str, Any]]
@@ -18,7 +19,8 @@ BATCH_TOKENS = 16_384
 
 
 def solved(run: Run, problems: Sequence[Problem], reward: Reward, loops: int) -> np.ndarray:
-    prompts, responses = [prompt_tokens(run.tokenizer, problem.prompt) for problem in problems], []
+    prompts = [prompt_tokens(run.tokenizer, problem.prompt) for problem in problems]
+    responses = []
     rows = max(BATCH_TOKENS // (max(map(len, prompts)) + reward.max_tokens), 1)
     for at in range(0, len(prompts), rows):
         responses += generate(
@@ -34,22 +36,27 @@ def solved(run: Run, problems: Sequence[Problem], reward: Reward, loops: int) ->
 
 def marks_by_loops(run: Run, problems: Sequence[Problem], reward: Reward) -> Marks:
     """To one pass beyond L_MAX, as the script scores."""
-    l_max = run.cfg.l_max
-    return {loops: solved(run, problems, reward, loops) for loops in range(1, l_max + 1 + (l_max > 1))}
+    deepest = run.cfg.l_max + 1 if run.cfg.l_max > 1 else 1
+    return {loops: solved(run, problems, reward, loops) for loops in range(1, deepest + 1)}
 
 
 def rows_of(model: str, marks: Marks, before: Marks) -> Iterator[dict[str, Any]]:
+    right_at_once = marks[1]
     for loops, right in marks.items():
         row = dict(
-            model=model, loops=loops, problems=len(right), accuracy=right.mean(),
+            model=model,
+            loops=loops,
+            problems=len(right),
+            accuracy=right.mean(),
             interval=wilson_interval(int(right.sum()), len(right)),
-            self_correction_rate=(right & ~marks[1]).mean(), overthinking_rate=(marks[1] & ~right).mean(),
-        )  # fmt: skip
+            self_correction_rate=(right & ~right_at_once).mean(),
+            overthinking_rate=(right_at_once & ~right).mean(),
+        )
         if loops in before:
-            old = before[loops]
-            row |= dict(
-                won=int((right & ~old).sum()), lost=int((old & ~right).sum()), p=mcnemar(list(old), list(right))
-            )
+            was_right = before[loops]
+            row["won"] = int((right & ~was_right).sum())
+            row["lost"] = int((was_right & ~right).sum())
+            row["p"] = mcnemar(list(was_right), list(right))
         yield row
 
 
@@ -59,16 +66,22 @@ def accuracy_table(models: Sequence[tuple[str, Marks]]) -> Table:
     return [row for at, (name, marks) in enumerate(models) for row in rows_of(name, marks, first if at else {})]
 
 
-def show_table(table: Table) -> str:
-    width = max(len("model"), *(len(row["model"]) for row in table))
-    lines = [f"{'model':{width}}  L  accuracy  95% interval  self-correction  overthinking"]
-    lines[0] += "    gain   won  lost  McNemar p" * any("p" in row for row in table)
-    for row in table:
-        line = ("{model:{width}} {loops:2}  {accuracy:8.1%}  {interval[0]:5.1%}-{interval[1]:<6.1%}  "
-                "{self_correction_rate:15.1%}  {overthinking_rate:12.1%}").format(**row, width=width)  # fmt: skip
-        if "p" in row:
-            line += (
-                f"  {(row['won'] - row['lost']) / row['problems']:+6.1%} {row['won']:5} {row['lost']:5}  {row['p']:.2g}"
-            )
-        lines.append(line)
-    return "\n".join(lines)
+def accuracy_cells(row: Mapping[str, Any]) -> list[object]:
+    low, high = row["interval"]
+    rates = f"{row['self_correction_rate']:.1%}", f"{row['overthinking_rate']:.1%}"
+    return [row["model"], row["loops"], f"{row['accuracy']:.1%}", f"{low:.1%} to {high:.1%}", *rates]
+
+
+def comparison_cells(row: Mapping[str, Any]) -> list[object]:
+    if "p" not in row:
+        return ["", "", "", ""]
+    gain = (row["won"] - row["lost"]) / row["problems"]
+    return [f"{gain:+.1%}", row["won"], row["lost"], f"{row['p']:.2g}"]
+
+
+def show_table(rows: Table) -> str:
+    header = ["model", "L", "accuracy", "95% interval", "self-correction", "overthinking"]
+    if not any("p" in row for row in rows):
+        return table(header, map(accuracy_cells, rows))
+    header += ["gain", "won", "lost", "McNemar p"]
+    return table(header, [accuracy_cells(row) + comparison_cells(row) for row in rows])

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_elt import Tokenizer, to_device
+from train_elt import Tokenizer
 
 
 class Example(NamedTuple):
@@ -47,15 +47,17 @@ def draw(seed: int, step: int, size: int, count: int) -> list[int]:
 
 def batches(examples: Sequence[Example], most_tokens: int, device: torch.device) -> Iterator[Batch]:
     """Examples of like length together, in batches of at most `most_tokens` or of one row."""
-    order, at = sorted(range(len(examples)), key=lambda number: -examples[number].length), 0
+    order = sorted(range(len(examples)), key=lambda number: -examples[number].length)
+    at = 0
     while at < len(order):
         width = examples[order[at]].length
         numbers = order[at : at + max(most_tokens // width, 1)]
-        rows, mask = np.empty((len(numbers), width), np.int64), np.zeros((len(numbers), width), np.float32)
+        rows = np.empty((len(numbers), width), np.int64)
+        mask = np.zeros((len(numbers), width), np.float32)
         for row, number in enumerate(numbers):
             prompt, response = example = examples[number]
             # No loss sees the padding, but calibration does, so a short row repeats itself and stays real text.
             rows[row] = np.resize(prompt + response, width)
             mask[row, len(prompt) : example.length] = 1
-        yield Batch(numbers, to_device(rows, device), to_device(mask, device)[:, 1:])
+        yield Batch(numbers, torch.from_numpy(rows).to(device), torch.from_numpy(mask).to(device)[:, 1:])
         at += len(numbers)

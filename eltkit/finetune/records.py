@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from eltkit.finetune.reward import Problem
-from eltkit.prepare.documents import field_text, read_records
+from eltkit.textfiles import field_text, read_records
 from train_elt import require
 
 Pair = tuple[str, str]

@@ -27,7 +27,8 @@ from eltkit.prepare.shards import MOST_SHARD_TOKENS, write_shards
 from eltkit.prepare.spool import Spool
 from train_elt import Tokenizer, UserError, read_file, require, train_tokenizer, write_file, write_json
 
-VAL_FRACTION, MOST_VAL_BYTES = 0.05, 2_000_000
+VAL_FRACTION = 0.05
+MOST_VAL_BYTES = 2_000_000
 FIXED_TOKENS = 4 + 256  # pad, BOS, EOS and UNK, then the bytes
 
 
@@ -50,9 +51,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check_arguments(args: argparse.Namespace) -> None:
     limits = {
-        "vocab_size": (FIXED_TOKENS + 10, 65536), "tokenizer_bytes": (1000, 2**31), "piece_chars": (16, WHOLE_CHARS),
-        "shard_tokens": (1000, MOST_SHARD_TOKENS), "val_fraction": (1e-9, 0.5),
-    }  # fmt: skip
+        "vocab_size": (FIXED_TOKENS + 10, 65536),
+        "tokenizer_bytes": (1000, 2**31),
+        "piece_chars": (16, WHOLE_CHARS),
+        "shard_tokens": (1000, MOST_SHARD_TOKENS),
+        "val_fraction": (1e-9, 0.5),
+    }
     for name, (low, high) in limits.items():
         value = getattr(args, name)
         require(value is None or low <= value <= high, f"--{name.replace('_', '-')} {value}: give {low} to {high}")
@@ -80,13 +84,18 @@ def fit_tokenizer(documents: Iterable[str], vocab_size: int, sample_bytes: int) 
     The trainer insists on a token for nearly every character that it sees, and Chinese alone has thousands. So it is
     shown only the commonest characters, and the others are spelt in bytes.
     """
-    sample, counts = [], Counter[str]()
+    sample = []
+    counts = Counter[str]()
     for text in documents:
-        sample.append(text[:sample_bytes])
-        counts.update(sample[-1])
-        if (sample_bytes := sample_bytes - len(sample[-1].encode())) <= 0:
+        taken = text[:sample_bytes]
+        sample.append(taken)
+        counts.update(taken)
+        sample_bytes -= len(taken.encode())
+        if sample_bytes <= 0:
             break
-    if rare := [char for char, _ in counts.most_common()[(vocab_size - FIXED_TOKENS) * 3 // 4 :]]:
+    most_characters = (vocab_size - FIXED_TOKENS) * 3 // 4
+    rare = [character for character, _ in counts.most_common()[most_characters:]]
+    if rare:
         pattern = re.compile(f"[{re.escape(''.join(rare))}]+")
         sample = [part for text in sample for part in pattern.split(text)]
     return train_tokenizer(sample, vocab_size)
@@ -105,8 +114,11 @@ def collect(spool: Spool, files: Sequence[Path], reading: Reading) -> None:
         for file in files:
             spool.add(read_documents(file, reading, bar.update))
     require(spool.documents, "the files hold no text")
-    require(spool.documents > 1, f"the text is one distinct document of {spool.text_bytes:,} bytes, and training and "
-            "validation need one each: add text, or divide plain text with --piece-chars or --separator")  # fmt: skip
+    require(
+        spool.documents > 1,
+        f"the text is one distinct document of {spool.text_bytes:,} bytes, and training and validation need one each: "
+        "add text, or divide plain text with --piece-chars or --separator",
+    )
 
 
 def wanted_val_bytes(text_bytes: int, args: argparse.Namespace) -> float:
@@ -126,9 +138,12 @@ def convert(spool: Spool, given: Tokenizer | None, folder: Path, args: argparse.
         }
     write_file(folder / "tokenizer.model", tokenizer.proto)
     return dict(
-        duplicates=spool.duplicates, empty=spool.empty, vocab_size=tokenizer.size, tokenizer_sha256=tokenizer.sha256,
+        duplicates=spool.duplicates,
+        empty=spool.empty,
+        vocab_size=tokenizer.size,
+        tokenizer_sha256=tokenizer.sha256,
         **{split: dataclasses.asdict(totals) for split, totals in splits.items()},
-    )  # fmt: skip
+    )
 
 
 def warnings(summary: dict[str, Any], args: argparse.Namespace) -> Iterator[str]:
@@ -137,7 +152,8 @@ def warnings(summary: dict[str, Any], args: argparse.Namespace) -> Iterator[str]
         yield f"the tokenizer is lossy: its tokens stand for {scored:,} bytes, and the text has {text:,}"
     if not args.tokenizer and summary["vocab_size"] < args.vocab_size:
         yield f"the text supports only {summary['vocab_size']} of the {args.vocab_size} tokens"
-    if not 1 / 3 < (held := summary["val"]["text_bytes"]) / wanted_val_bytes(text, args) < 3:
+    held = summary["val"]["text_bytes"]
+    if not 1 / 3 < held / wanted_val_bytes(text, args) < 3:
         yield f"documents are few or large, so {held:,} of {text:,} bytes are held out; --piece-chars cuts plain text"
 
 

@@ -37,13 +37,15 @@ def spans(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[bool
 
 
 def batches(items: Iterable[tuple[bool, str]]) -> Iterator[list[tuple[bool, str]]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for item in items:
         batch.append(item)
         size += len(item[1]) + 100  # a short text costs more memory than its characters
         if size >= BATCH_CHARS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
@@ -68,7 +70,8 @@ def write_shards(
         opens, texts = zip(*batch, strict=True)
         tokens = tokenizer.stream(texts)
         totals.scored_bytes += int(tokenizer.byte_counts(tokens).sum(dtype=np.int64))
-        tokens = np.delete(tokens, np.flatnonzero(tokens == tokenizer.bos_id)[~np.array(opens)])
+        starts = np.flatnonzero(tokens == tokenizer.bos_id)
+        tokens = np.delete(tokens, starts[~np.array(opens)])  # a document's later parts have no BOS
         while len(tokens):
             number, filled = divmod(totals.tokens, shard_tokens)
             part, tokens = np.split(tokens, [shard_tokens - filled])

@@ -58,7 +58,8 @@ UNCHANGED, GREEDY = Sampling(), Sampling(temperature=0)
 
 def read_prompts(cache: Cache, prompts: Sequence[Sequence[int]]) -> Tensor:
     """Feed prompts of any lengths, and give the output [B, D] at the end of each. Equal prompts are read once."""
-    device, width = cache.model.embed.weight.device, max(map(len, prompts))
+    device = cache.model.embed.weight.device
+    width = max(map(len, prompts))
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
     padded = torch.tensor([[-1] * (width - len(prompt)) + list(prompt) for prompt in distinct], device=device)
     hidden = cache.feed(padded.clamp(min=0), padded >= 0)
@@ -92,7 +93,9 @@ def stream_tokens(
                 if token == stop:
                     break
         return
-    cache, live, tokens = Cache(model, loops), list(range(len(prompts))), None
+    cache = Cache(model, loops)
+    live = list(range(len(prompts)))
+    tokens = None  # the last token of each live row
     for _ in range(max_tokens):
         if not live:
             return
@@ -103,7 +106,8 @@ def stream_tokens(
             if stop is not None and stop in step.values():
                 going = (tokens != stop).nonzero()[:, 0]
                 cache.select(going)
-                live, tokens = [row for row in live if step[row] != stop], tokens[going]
+                tokens = tokens[going]
+                live = [row for row in live if step[row] != stop]
         yield step
 
 
@@ -132,7 +136,8 @@ def prompt_tokens(tokenizer: Tokenizer, prompt: str) -> list[int]:
         prompt.encode()
     except UnicodeEncodeError:
         raise UserError(f"the prompt {prompt!a} is not UTF-8") from None
-    return [tokenizer.bos_id] * (tokenizer.bos_id >= 0) + tokenizer.encode([prompt])[0]
+    opening = [tokenizer.bos_id] if tokenizer.bos_id >= 0 else []
+    return opening + tokenizer.encode([prompt])[0]
 
 
 def needs_no_space(tokenizer: Tokenizer, prompt: str, tokens: Sequence[int]) -> bool:
@@ -151,7 +156,8 @@ def stream_text(
     seed: int | None = None,
 ) -> Iterator[tuple[int, str]]:
     """Pairs of a prompt's index and more of its continuation, which ends where the model ends the document."""
-    tokenizer, generator = run.tokenizer, torch.Generator()
+    tokenizer = run.tokenizer
+    generator = torch.Generator()
     require(not isinstance(prompts, str), "prompts are a list of strings: put a single one in brackets")
     require(seed is None or 0 <= seed < 2**63, f"a seed of {seed} is impossible: give 0 to 2^63 - 1")
     generator.manual_seed(generator.seed() if seed is None else seed)
@@ -216,9 +222,8 @@ def run(args: argparse.Namespace) -> None:
             unprinted = ""
         print(unprinted)
         return
-    for number, (prompt, text) in enumerate(
-        zip(prompts, complete(opened, prompts, args.max_tokens, **options), strict=True), 1
-    ):
+    texts = complete(opened, prompts, args.max_tokens, **options)
+    for number, (prompt, text) in enumerate(zip(prompts, texts, strict=True), 1):
         if args.json:
             print(json.dumps({"prompt": prompt, "completion": text}))
         else:
