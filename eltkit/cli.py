@@ -19,8 +19,8 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "prepare": Command("prepare", "turn your text into a tokenizer and shards"),
-    "compress": Command("compress", "arithmetic-code a text file with a run's scorer"),
-    "decompress": Command("decompress", "restore that file"),
+    "compress": Command("codec.compress_command", "arithmetic-code a text file with a run's scorer"),
+    "decompress": Command("codec.decompress_command", "restore that file"),
     "pack": Command("records.pack", "shrink the script to the train_gpt.py that a record counts"),
     "record": Command("records.record", "run a preset over several seeds and write the challenge's folder"),
     "verify": Command("records.verify", "audit a record"),

@@ -17,7 +17,7 @@ pytest.importorskip("tqdm")
 import train_elt as elt
 from eltkit import codec
 from eltkit.cli import dispatch
-from eltkit.codec import HEADER_BYTES, compress, decompress
+from eltkit.codec import HEADER_BYTES, coder, compress, decompress
 from eltkit.runs import open_run
 
 TEXT = "".join(f"def power_{n}(x):\n    return x ** {n * n}  # naïve\n\n" for n in range(60)).encode()
@@ -135,6 +135,12 @@ def test_wrong_text_is_never_returned_even_if_the_file_looks_whole(run, blob, wo
         decompress(run, resealed(blob[:HEADER_BYTES] + words))
 
 
+def test_the_format_is_2_and_a_later_one_is_named(run, blob):
+    assert blob.startswith(b"ELZ\x02")
+    with pytest.raises(elt.UserError, match="format 3.*newer elt"):
+        decompress(run, b"ELZ\x03" + blob[4:])
+
+
 def test_another_model_and_other_knobs_are_named(run, blob):
     with pytest.raises(elt.UserError, match=f"another model, whose SHA-256 begins {run.model_sha256[:16]}"):
         decompress(dataclasses.replace(run, model_sha256="0" * 64), blob)
@@ -145,7 +151,7 @@ def test_another_model_and_other_knobs_are_named(run, blob):
 def test_another_platform_is_blamed_only_if_it_rounds_differently(run, blob, monkeypatch):
     monkeypatch.setattr(torch, "__version__", "9.9")
     assert decompress(run, blob) == TEXT[:100]
-    monkeypatch.setattr(codec, "categorical", lambda probs, exact=codec.categorical: exact(probs**1.01))
+    monkeypatch.setattr(coder, "categorical", lambda probs, exact=coder.categorical: exact(probs**1.01))
     with pytest.raises(elt.UserError, match="another version of torch"):
         decompress(run, blob)
 

@@ -2,7 +2,8 @@
 
 import argparse
 
-from eltkit.codec import HEADER_BYTES, add_file_arguments, compress, convert_file
+from eltkit.codec import HEADER_BYTES, compress
+from eltkit.codec.files import add_file_arguments, convert_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     text_bytes, size = convert_file(args, compress)
-    rate = (
-        f": {8 * (size - HEADER_BYTES) / text_bytes:.4f} bpb after a {HEADER_BYTES}-byte header" if text_bytes else ""
-    )
-    print(f"{text_bytes:,} bytes to {size:,}{rate}")
+    line = f"{text_bytes:,} bytes to {size:,}"
+    if text_bytes:
+        line += f": {8 * (size - HEADER_BYTES) / text_bytes:.4f} bpb after a {HEADER_BYTES}-byte header"
+    print(line)

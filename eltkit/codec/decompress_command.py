@@ -2,7 +2,8 @@
 
 import argparse
 
-from eltkit.codec import add_file_arguments, convert_file, decompress
+from eltkit.codec import decompress
+from eltkit.codec.files import add_file_arguments, convert_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

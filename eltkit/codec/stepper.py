@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eltkit.codec.recorder import Recorder
 from eltkit.kvcache import Cache
-from eltkit.recorder import Recorder
 from train_elt import Context, Model, rotary_tables
 
 
@@ -21,13 +21,15 @@ class Followers:
     """The script's `followers` for one document, a token at a time, without sorting the window again for each."""
 
     def __init__(self, orders: tuple[int, ...], window: int) -> None:
-        self.heads, self.window = {order: orders.count(order) for order in sorted(orders)}, window
+        self.heads = {order: orders.count(order) for order in sorted(orders)}
+        self.window = window
         self.tokens: list[int] = []
         self.ends: dict[tuple[int, ...], deque[int]] = defaultdict(lambda: deque(maxlen=len(orders)))  # latest first
 
     def read(self, token: int) -> list[int]:
-        position, found = len(self.tokens), []
+        position = len(self.tokens)
         self.tokens.append(token)
+        found = []
         for order, heads in self.heads.items():
             ends = self.ends[(order, *self.tokens[-order:])]
             near = [self.tokens[end + 1] for end in ends if position - end < self.window]
@@ -40,7 +42,10 @@ class RecordedContext(Context):
     """The hooks for one position, as instructions over one tape [1, span + 1, ...] for each call. Row 0 is zeros."""
 
     def __init__(self, recorder: Recorder, model: Model, window: int, span: int) -> None:
-        self.recorder, self.span, self.windows = recorder, span, (window, model.shape.short_window)
+        self.recorder = recorder
+        self.span = span
+        self.window = window
+        self.short_window = model.shape.short_window
         self.tapes: list[Tensor] = []
         self.reach = 0  # how far back all the hooks together can carry anything
         self.followers = torch.zeros(1, 1, len(model.shape.ngram_heads), dtype=torch.int64)
@@ -50,7 +55,8 @@ class RecordedContext(Context):
             recorder.emit("clone", row, table[:1], moves=[0, table.stride(0)])
 
     def new_tape(self, x: Tensor) -> Tensor:
-        self.tapes.append(tape := x.new_zeros(1, self.span + 1, *x.shape[2:]))
+        tape = x.new_zeros(1, self.span + 1, *x.shape[2:])
+        self.tapes.append(tape)
         if x.is_floating_point():
             self.recorder.emit("clone", tape[:, 1:2], x, moves=[tape.stride(1)])
         else:
@@ -60,7 +66,8 @@ class RecordedContext(Context):
     def previous(self, x: Tensor) -> Tensor:
         self.reach += 1
         with self.recorder.deaf():
-            tape, out = self.new_tape(x), torch.zeros_like(x)
+            tape = self.new_tape(x)
+            out = torch.zeros_like(x)
             if x.is_floating_point():
                 self.recorder.emit("previous", out, tape[:, :1], moves=[0, tape.stride(1)])
             else:
@@ -68,13 +75,17 @@ class RecordedContext(Context):
         return out
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, short: bool) -> Tensor:
-        self.reach += self.windows[short] - 1
+        window = self.short_window if short else self.window
+        self.reach += window - 1
         with self.recorder.deaf():
-            keys, values, out, queries = self.new_tape(k), self.new_tape(v), q.new_zeros(q.shape), q.new_zeros(q.shape)
+            keys = self.new_tape(k)
+            values = self.new_tape(v)
+            out = q.new_zeros(q.shape)
+            queries = q.new_zeros(q.shape)
             self.recorder.emit("clone", queries, q)  # the kernel needs dense rows
             grouped = [x.unflatten(2, (k.size(2), -1)) for x in (out, queries, keys[:, 1:2], values[:, 1:2])]
             moves = [0, 0, keys.stride(1), values.stride(1)]
-            self.recorder.emit("attend", *grouped, moves=moves, window=self.windows[short])
+            self.recorder.emit("attend", *grouped, moves=moves, window=window)
         return out
 
 
@@ -83,13 +94,19 @@ class Stepper:
 
     @torch.no_grad()
     def __init__(self, model: Model, loops: int, window: int, span: int) -> None:
-        self.model, self.loops, self.window, self.span = model, loops, window, span
-        self.recorder, token = Recorder([*model.parameters(), *model.buffers()]), torch.zeros(1, 1, dtype=torch.int64)
+        self.model = model
+        self.loops = loops
+        self.window = window
+        self.span = span
+        token = torch.zeros(1, 1, dtype=torch.int64)
+        self.recorder = Recorder([*model.parameters(), *model.buffers()])
         self.context = RecordedContext(self.recorder, model, window, span)
         with self.recorder:
             self.logits = model.logits(model(token, loops, self.context))[0, 0]
-        self.token, self.followers = token.numpy()[0], self.context.followers.numpy()[0, 0]
-        self.steps, self.position = list(self.recorder.steps()), 0
+        self.steps = list(self.recorder.steps())
+        self.token = token.numpy()[0]  # this and the next are the recording's inputs
+        self.followers = self.context.followers.numpy()[0, 0]
+        self.position = 0
         self.document = Followers(model.shape.ngram_heads, window)
 
     def note(self, token: int) -> list[int]:
@@ -119,7 +136,8 @@ class Stepper:
         """Read a token, and give the log-probabilities [V] of the next."""
         if self.position >= self.span:
             raise ValueError(f"a span holds at most {self.span} tokens")
-        self.token[0], self.followers[:] = token, self.note(token)
+        self.token[0] = token
+        self.followers[:] = self.note(token)
         depth = len(self.document.tokens) - 1
         for step in self.steps:
             step(self.position, depth)

@@ -1,0 +1,28 @@
+"""What `elt compress` and `elt decompress` share: their arguments, and turning one file into another."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from eltkit.outputs import staged_file
+from eltkit.runs import Run, open_run
+from train_elt import read_file, require, write_file
+
+
+def add_file_arguments(parser: argparse.ArgumentParser, source: str, target: str) -> None:
+    parser.add_argument("run", metavar="RUN", help="the folder of a finished run")
+    parser.add_argument("input", metavar="IN", type=Path, help=source)
+    parser.add_argument("output", metavar="OUT", type=Path, help=target)
+    parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
+
+
+def convert_file(args: argparse.Namespace, convert: Callable[[Run, bytes, bool], bytes]) -> tuple[int, int]:
+    """Turn IN into OUT, and give their sizes."""
+    source = read_file(args.input, "IN")
+    require(not (args.output.exists() and args.output.samefile(args.input)), "IN and OUT are the same file")
+    with staged_file(args.output, args.force) as path:
+        result = convert(open_run(args.run), source, True)
+        write_file(path, result)
+    return len(source), len(result)
