@@ -1,6 +1,8 @@
 """`elt record`, `elt verify` and `elt reproduce`, on one two-seed record of the tiny preset."""
 
+import ast
 import contextlib
+import importlib.metadata
 import io
 import json
 import os
@@ -19,7 +21,7 @@ pytest.importorskip("python_minifier")
 import train_elt as elt
 from eltkit.cli import dispatch
 from eltkit.records import data as record_data
-from eltkit.records import pages, reproduce
+from eltkit.records import leaderboard, pages, reproduce, verify
 from eltkit.records import record as recorder
 from eltkit.records.submission import headline
 from eltkit.runs import SCRIPT, read_submission
@@ -79,7 +81,7 @@ def copy(record, tmp_path):
 
 def test_the_folder_is_the_challenges(record):
     names = {"README.md", "submission.json", "train_gpt.py", "train_elt.py", "model.elt", "tokenizer.model"}
-    names |= {"train_seed5.log", "train_seed3.log", "schedule_seed5.json", "schedule_seed3.json"}
+    names |= {"requirements.txt", "train_seed5.log", "train_seed3.log", "schedule_seed5.json", "schedule_seed3.json"}
     assert {path.name for path in record.iterdir()} == names | {"metrics_seed5.jsonl", "metrics_seed3.jsonl"}
     submission = read_submission(record)
     assert {"author", "github_id", "name", "blurb", "date", "track", "hardware", "pytorch_version"} <= set(submission)
@@ -87,9 +89,34 @@ def test_the_folder_is_the_challenges(record):
     assert submission["seeds"] == [5, 3] and len(results) == 2
     assert submission["val_bpb"] == pytest.approx(statistics.mean(result["val_bpb"] for result in results))
     assert submission["val_bpb_std"] == pytest.approx(statistics.stdev(result["val_bpb"] for result in results))
-    assert submission["bytes_code"] == (record / "train_gpt.py").stat().st_size <= 35_000
+    assert submission["bytes_code"] == (record / "train_gpt.py").stat().st_size
     assert (record / "train_elt.py").read_bytes() == SCRIPT.read_bytes()
     assert (record / "train_seed5.log").read_text().count("preset:tiny") == 1  # the finished seed did not run again
+
+
+def test_the_requirements_pin_every_package_that_the_script_imports(record):
+    imported = set()
+    for node in ast.walk(ast.parse(SCRIPT.read_bytes())):
+        if isinstance(node, ast.Import):
+            imported |= {alias.name.split(".")[0] for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            imported.add(node.module.split(".")[0])
+    packages = imported - sys.stdlib_module_names | {"sympy"}  # whose sources are this record's text
+    pins = dict(line.split("==") for line in (record / "requirements.txt").read_text().splitlines())
+    assert pins == {name: importlib.metadata.version(name).split("+")[0] for name in packages}
+    assert "pip install -r requirements.txt" in (record / "README.md").read_text("utf-8")
+
+
+def test_what_the_challenge_would_miss_is_said_before_any_run(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(recorder, "pack", interrupt)
+    words = "record", "tiny", "MAX_WALLCLOCK_SECONDS=600", "--track", "10min_16mb"
+    output = elt_command(*words, "--seeds", "1")[1]
+    assert "--github-id" in output and "3 seeds" in output
+    assert elt_command(*words, "--author", "A", "--github-id", "a") == (130, "")
 
 
 def test_the_packed_script_trains_what_the_source_trains(record, tmp_path):
@@ -147,7 +174,7 @@ def test_compare_reads_a_record(record):
 
 
 def test_the_leaderboard_ranks_and_spares_a_users_readme(record, copy):
-    assert (record.parent / "README.md").read_text("utf-8") == pages.leaderboard(record.parent)
+    assert (record.parent / "README.md").read_text("utf-8") == leaderboard.leaderboard(record.parent)
     better = shutil.copytree(copy, copy.with_name("z better"))
     elt.write_json(better / "submission.json", {**read_submission(copy), "val_bpb": 0.5, "name": "a|b"})
     board = copy.with_name("README.md")
@@ -157,7 +184,7 @@ def test_the_leaderboard_ranks_and_spares_a_users_readme(record, copy):
     status, output = elt_command("record", "--leaderboard", copy.parent)
     assert status == 0 and "z better fails `elt verify`" in output
     assert "0.5000" not in board.read_text("utf-8") and "(copy/README.md)" in board.read_text("utf-8")
-    pages.write_leaderboard(copy.parent)
+    leaderboard.write_leaderboard(copy.parent)
     first, second = (line for line in board.read_text("utf-8").splitlines() if line.startswith("| ["))
     assert first.startswith(r"| [a\|b](z%20better/README.md) | 0.5000") and "(copy/README.md)" in second
 
@@ -290,6 +317,16 @@ def test_scoring_again_finds_a_false_score_and_runs_nothing_of_the_record(copy):
         (copy / name).write_text(f"open({str(copy / 'ran')!r}, 'w')")
     assert "score: val_bpb is" in failures(copy, "--tokenizer", copy / "tokenizer.model")
     assert not (copy / "ran").exists()
+
+
+def test_only_the_installed_script_gets_migrated_settings(record, monkeypatch):
+    submission = read_submission(record)
+    submission["config"]["retired_knob"] = 7
+    monkeypatch.setattr(verify, "run_seed", lambda script, work, data, knobs, quiet: knobs)
+    monkeypatch.setattr(elt, "config_from_json", lambda stored: elt.Config(matrix_lr=stored["matrix_lr"] * 2))
+    own, installed = (verify.score_again(record, submission, None, own_script) for own_script in (True, False))
+    assert own["RETIRED_KNOB"] == 7 and "RETIRED_KNOB" not in installed
+    assert installed["MATRIX_LR"] == 2 * own["MATRIX_LR"]
 
 
 def test_the_fineweb_sample_gets_its_own_instructions(record, data, monkeypatch):

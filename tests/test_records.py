@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from eltkit.cli import dispatch
-from eltkit.records import pages
+from eltkit.records import leaderboard
 from eltkit.runs import open_run
 from train_elt import UserError
 
@@ -22,7 +22,8 @@ def test_the_record_verifies(folder):
 
 
 def test_the_leaderboard_is_up_to_date():
-    assert (RECORDS / "README.md").read_text("utf-8") == pages.leaderboard(RECORDS), "run `elt record --leaderboard`"
+    committed = (RECORDS / "README.md").read_text("utf-8")
+    assert committed == leaderboard.leaderboard(RECORDS), "run `elt record --leaderboard`"
 
 
 def test_the_demo_record_opens_as_a_run_and_the_cpu_record_names_its_tokenizer(tmp_path, monkeypatch):

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from eltkit.records import data
-from eltkit.records.findings import FAIL, Finding, guarded, judge, logged, read_log, rounds_to, within
+from eltkit.records.findings import FAIL, SKIP, Finding, guarded, judge, logged, read_log, rounds_to, within
 from eltkit.records.pages import artifact_run, figure_lines, validation_text
-from eltkit.records.submission import MAX_CODE_BYTES, PACKED, README, SOURCE, TRACKS, configured_limits, headline
+from eltkit.records.submission import PACKED, README, REQUIREMENTS, SOURCE, TRACKS, configured_limits, headline
 from eltkit.runs.folder import LOG, MODEL, SCHEDULE, TOKENIZER, Submission, name_in_record
-from train_elt import Schedule, load_model, sha256
+from train_elt import config_from_json, load_model, sha256
 
 # Where a log prints each figure of a seed. Wherever it does, the two must agree.
 LOGGED = {
@@ -33,10 +33,15 @@ LOGGED = {
 
 
 def disagreements(name: str, value: float, pattern: str, log: str) -> Iterator[str]:
-    if not (printed := logged(pattern, log)):
+    printed = logged(pattern, log)
+    if not printed:
         yield f"the log lacks {name}"
     elif not rounds_to(value, printed[-1]):
         yield f"{name} is {value}, and {printed[-1]} in the log"
+
+
+def seed_log(record: Path, seed: str) -> str:
+    return read_log(record / name_in_record(LOG, seed))
 
 
 def log_problems(submission: Submission, seed: str, log: str) -> Iterator[str]:
@@ -56,12 +61,13 @@ def log_problems(submission: Submission, seed: str, log: str) -> Iterator[str]:
 
 
 def check_log(record: Path, submission: Submission, seed: str) -> Iterator[Finding]:
-    problems = log_problems(submission, seed, read_log(record / name_in_record(LOG, seed)))
+    problems = log_problems(submission, seed, seed_log(record, seed))
     yield judge(f"seed {seed} log", dict.fromkeys(problems), "it gives the figures of submission.json")
 
 
 def check_coverage(record: Path, submission: Submission, seed: str) -> Iterator[Finding]:
-    run, log = submission["seed_results"][seed], read_log(record / name_in_record(LOG, seed))
+    run = submission["seed_results"][seed]
+    log = seed_log(record, seed)
     problems = list(disagreements("the split's length", run["val_tokens"], r" val_tokens:\d+ of #", log))
     if run["val_subset"]:
         problems.append("it is marked as a subset")
@@ -71,13 +77,18 @@ def check_coverage(record: Path, submission: Submission, seed: str) -> Iterator[
 
 
 def check_schedule(record: Path, submission: Submission, seed: str) -> Iterator[Finding]:
-    run, schedule = submission["seed_results"][seed], Schedule.read(record / name_in_record(SCHEDULE, seed))
-    steps, log = len(schedule.progress), read_log(record / name_in_record(LOG, seed))
-    figures = {"steps": steps, "train_tokens": steps * schedule.batch_tokens, "train_seconds": schedule.seconds}
+    run = submission["seed_results"][seed]
+    schedule = json.loads((record / name_in_record(SCHEDULE, seed)).read_bytes())
+    progress = schedule["progress"]
+    steps = len(progress)
+    figures = {"steps": steps, "train_tokens": steps * schedule["batch_tokens"], "train_seconds": schedule["seconds"]}
     problems = [f"{name} is {run[name]}, and {value} in it" for name, value in figures.items() if run[name] != value]
-    problems += disagreements("calibration_batches", schedule.calibration_batches, r"^calibration_batches:#", log)
-    if schedule.progress != sorted(schedule.progress):
+    log = seed_log(record, seed)
+    problems += disagreements("calibration_batches", schedule["calibration_batches"], r"^calibration_batches:#", log)
+    if progress != sorted(progress):
         problems.append("it goes backwards")
+    if progress[-1:] != [1]:
+        problems.append("it does not reach the end")
     yield judge(f"seed {seed} schedule", problems, f"{steps:,} steps")
 
 
@@ -107,7 +118,9 @@ def check_headline(record: Path, submission: Submission) -> Iterator[Finding]:
 
 def check_text(record: Path, submission: Submission) -> Iterator[Finding]:
     """A score on FineWeb compares with other people's, so no smaller text may bear that name."""
-    claim, run, problems = submission["data"], artifact_run(submission), []
+    claim = submission["data"]
+    run = artifact_run(submission)
+    problems = []
     if claim["kind"] == data.FINEWEB and run["val_bytes"] < data.FINEWEB_LEAST_BYTES:
         problems.append(f"{run['val_bytes']:,} bytes are not the whole of FineWeb's validation split")
     sample = data.FINEWEB_SAMPLE_SHA256, data.FINEWEB_SAMPLE_DOCUMENTS, data.FINEWEB_SAMPLE_TARGETS
@@ -118,25 +131,37 @@ def check_text(record: Path, submission: Submission) -> Iterator[Finding]:
 
 
 def check_script(record: Path, submission: Submission) -> Iterator[Finding]:
-    size, hashes = (record / PACKED).stat().st_size, submission["sha256"]
-    changed = [name for name in (PACKED, SOURCE) if sha256((record / name).read_bytes()) != hashes[name]]
+    size = (record / PACKED).stat().st_size
+    changed = [name for name in (PACKED, SOURCE) if sha256((record / name).read_bytes()) != submission["sha256"][name]]
     problems = [f"{name} is not the recorded file" for name in changed]
     for seed, run in submission["seed_results"].items():
         if (run["bytes_code"], run["bytes_total"]) != (size, size + run["bytes_model"]):
             problems.append(f"seed {seed} does not count the {size:,} bytes on disk")
     yield judge("script", problems, f"{PACKED} and {SOURCE} are the recorded files")
-    yield within("script size", {PACKED: size}, MAX_CODE_BYTES, "bytes")
+
+
+def check_requirements(record: Path, submission: Submission) -> Iterator[Finding]:
+    if "requirements" not in submission:
+        yield Finding(SKIP, "requirements", "the record lists none")
+        return
+    lines = (record / REQUIREMENTS).read_text("utf-8").splitlines()
+    problems = (f"{REQUIREMENTS} lacks {line}" for line in submission["requirements"] if line not in lines)
+    yield judge("requirements", problems, f"{REQUIREMENTS} pins the packages that ran")
 
 
 def check_artifact(record: Path, submission: Submission) -> Iterator[Finding]:
-    seed, blob = submission["artifact_seed"], (record / MODEL).read_bytes()
-    run, config = artifact_run(submission), submission["config"]
-    model = load_model(blob, tokenizer := run["hashes"]["tokenizer"])
+    seed = submission["artifact_seed"]
+    run = artifact_run(submission)
+    config = submission["config"]
+    tokenizer = run["hashes"]["tokenizer"]
+    blob = (record / MODEL).read_bytes()
+    model = load_model(blob, tokenizer)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     figures = {"bytes_model": len(blob), "model_sha256": sha256(blob), "parameters": parameters}
     problems = [f"{name} is {run[name]}, and {value} on disk" for name, value in figures.items() if run[name] != value]
-    for name, value in json.loads(json.dumps(vars(model.shape))).items():
-        if config.get(name, value) != value:  # a knob may be newer than the record
+    claimed = vars(config_from_json(config))
+    for name, value in vars(model.shape).items():
+        if name in config and claimed[name] != value:  # a knob may be newer than the record
             problems.append(f"{name.upper()} is {config[name]}, and {value} on disk")
     if not tokenizer.startswith(data.CHALLENGE_TOKENIZERS) and sha256((record / TOKENIZER).read_bytes()) != tokenizer:
         problems.append(f"{TOKENIZER} is not the recorded file")
@@ -156,13 +181,27 @@ def check_readme(record: Path, submission: Submission) -> Iterator[Finding]:
     yield judge("README", problems, "it gives the figures of submission.json")
 
 
+RECORD_CHECKS = {
+    "headline": check_headline,
+    "text": check_text,
+    "script": check_script,
+    "requirements": check_requirements,
+    "artifact": check_artifact,
+    "limits": check_limits,
+    "readme": check_readme,
+}
+SEED_CHECKS = {"log": check_log, "coverage": check_coverage, "schedule": check_schedule}
+
+
 def audit(record: Path, submission: Submission) -> Iterator[Finding]:
-    for check in check_headline, check_text, check_script, check_artifact, check_limits, check_readme:
-        yield from guarded(check.__name__.removeprefix("check_"), check, record, submission)
+    for name, check in RECORD_CHECKS.items():
+        yield from guarded(name, check, record, submission)
     results = submission.get("seed_results")
-    for seed in results if isinstance(results, dict) else ():  # without them, the headline has failed
-        for each in check_log, check_coverage, check_schedule:
-            yield from guarded(f"seed {seed} {each.__name__.removeprefix('check_')}", each, record, submission, seed)
+    if not isinstance(results, dict):  # the headline has failed
+        return
+    for seed in results:
+        for name, seed_check in SEED_CHECKS.items():
+            yield from guarded(f"seed {seed} {name}", seed_check, record, submission, seed)
 
 
 def failures(record: Path, submission: Submission) -> str:

@@ -11,14 +11,20 @@ import numpy as np
 
 from eltkit.runs import launch
 from eltkit.runs.folder import TOKENIZER, Row, Submission
-from train_elt import DATASETS, Config, Corpus, config_from_json, find_tokenizer, load_corpus, sha256
+from train_elt import DATASETS, Config, Corpus, config_from_json, load_corpus, sha256, write_file
 
-DEMO, FINEWEB, FINEWEB_SAMPLE, OWN = "demo", "fineweb", "fineweb-sample", "own"
+# The kinds of text that a record may be scored on.
+DEMO = "demo"
+FINEWEB = "fineweb"
+FINEWEB_SAMPLE = "fineweb-sample"
+OWN = "own"
+
 # The challenge's tokenizers are other people's files, and `make data` fetches them, so a record never holds one.
 CHALLENGE_TOKENIZERS = "4f5e8adb", "0518df93"
 # The tokens of the first 450 documents of FineWeb's sp1024 validation split, on which the CPU track is scored.
 FINEWEB_SAMPLE_SHA256 = "d104676373100ae685d683a19928b35885d45c1a2eb2ad7f86c228c7019fc20b"
-FINEWEB_SAMPLE_DOCUMENTS, FINEWEB_SAMPLE_TARGETS = 450, 504_572
+FINEWEB_SAMPLE_DOCUMENTS = 450
+FINEWEB_SAMPLE_TARGETS = 504_572
 FINEWEB_LEAST_BYTES = 151_000_000  # of the whole split; each tokenizer counts a few more
 
 
@@ -30,15 +36,13 @@ def fineweb_folder(vocab_size: int) -> Path:
 class Data:
     corpus: Corpus
     folder: Path | None  # None for the built-in corpus
-    tokenizer: Path | None  # None for one that the run trains itself
 
     @staticmethod
     def open(cfg: Config) -> "Data":
         corpus = load_corpus(cfg)
-        if cfg.demo_bytes and not cfg.data_path:
-            return Data(corpus, None, Path(cfg.tokenizer_path) if cfg.tokenizer_path else None)
-        folder = Path(cfg.data_path) if cfg.data_path else fineweb_folder(cfg.vocab_size)
-        return Data(corpus, folder, find_tokenizer(cfg, folder))
+        if cfg.data_path:
+            return Data(corpus, Path(cfg.data_path))
+        return Data(corpus, None if cfg.demo_bytes else Path(corpus.val.names[0]).parent)
 
     @staticmethod
     def of_record(
@@ -47,9 +51,8 @@ class Data:
         if tokenizer is None and (record / TOKENIZER).exists():
             tokenizer = record / TOKENIZER
         cfg = config_from_json(submission["config"])
-        return Data.open(
-            dataclasses.replace(cfg, data_path=str(folder or ""), tokenizer_path=str(tokenizer or ""), **more)
-        )
+        cfg = dataclasses.replace(cfg, data_path=str(folder or ""), tokenizer_path=str(tokenizer or ""), **more)
+        return Data.open(cfg)
 
     def scored_sha256(self, targets: int) -> str:
         """A hash of the first targets alone, which a longer split with the same start shares."""
@@ -68,20 +71,21 @@ class Data:
 
     def link_into(self, work: Path) -> dict[str, str]:
         """Link the data into a working folder, and return the knobs that name it from there."""
-        knobs = {}
-        for knob, name, target in ("DATA_PATH", "data", self.folder), ("TOKENIZER_PATH", TOKENIZER, self.tokenizer):
-            if target:
-                link, target = work / f"linked-{name}", target.resolve()
-                if link.is_symlink():
-                    link.unlink()
-                link.symlink_to(target)
-                knobs[knob] = link.name
+        knobs = {"TOKENIZER_PATH": f"data-{TOKENIZER}"}
+        write_file(work / knobs["TOKENIZER_PATH"], self.corpus.tokenizer.proto)
+        if self.folder:
+            link = work / "linked-data"
+            if link.is_symlink():
+                link.unlink()
+            link.symlink_to(self.folder.resolve())
+            knobs["DATA_PATH"] = link.name
         return knobs
 
 
 def other_sympy(submission: Submission) -> str:
     """Why the built-in corpus may not be the record's, if there is a reason."""
-    theirs, ours = submission["data"].get("sympy"), importlib.metadata.version("sympy")
+    theirs = submission["data"].get("sympy")
+    ours = importlib.metadata.version("sympy")
     return f"the built-in corpus was SymPy {theirs}, and {ours} is installed" if theirs not in (None, ours) else ""
 
 

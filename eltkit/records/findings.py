@@ -7,7 +7,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from train_elt import UserError
+from eltkit.errors import user_error_class
 
 OK, FAIL, SKIP = "ok", "FAIL", "skip"
 NUMBER = r"(\d+(?:,\d{3})*(?:\.\d+)?)"
@@ -33,7 +33,7 @@ def guarded(name: str, check: Callable[..., Iterable[Finding]], *arguments: Any)
         yield from check(*arguments)
     except OSError as error:
         yield Finding(FAIL, name, f"{error.filename}: {error.strerror}")
-    except UserError as error:
+    except user_error_class() as error:
         yield Finding(FAIL, name, str(error))
     except KeyError as error:
         yield Finding(FAIL, name, f"{error} is missing or unknown")

@@ -49,9 +49,13 @@ def last_of_each(pattern: str, logs: Logs) -> dict[str, Decimal]:
 
 def among(claimed: Decimal, values: Iterable[Decimal]) -> bool:
     """Authors round or truncate, so the last digit may be off."""
-    return any(
-        abs(claimed - value) < max(last_digit(claimed), last_digit(value) * (value % 1 != 0)) for value in values
-    )
+    for value in values:
+        slack = last_digit(claimed)
+        if value % 1:  # a whole number in a log is exact
+            slack = max(slack, last_digit(value))
+        if abs(claimed - value) < slack:
+            return True
+    return False
 
 
 def limits_of(record: Path, submission: Submission) -> Limits:
@@ -76,9 +80,12 @@ def check_logs(record: Path, submission: Submission, logs: Logs) -> Iterator[Fin
             for key in stated
             if not among(claim[key], logged(FINAL.format(key), log))
         ]
-        if (size := claimed_bytes(claim)) and (sizes := logged(TOTAL_BYTES, log)):
+        size = claimed_bytes(claim)
+        sizes = logged(TOTAL_BYTES, log)
+        if size and sizes:
             stated.append("the size")
-            problems += [f"the size is {size} bytes, and {sizes[-1]} in the log"] * (size not in sizes)
+            if size not in sizes:
+                problems.append(f"the size is {size} bytes, and {sizes[-1]} in the log")
         if stated:
             yield judge(f"{label} log", problems, f"it gives {', '.join(stated)} as submission.json does")
 
@@ -90,7 +97,8 @@ def check_headline(record: Path, submission: Submission, logs: Logs) -> Iterator
     if not scores or not submission.get("val_bpb"):
         yield Finding(SKIP, "headline", "there is no val_bpb, or no score for each seed")
         return
-    values, claimed = list(scores.values()), Decimal(submission["val_bpb"])
+    values = list(scores.values())
+    claimed = Decimal(submission["val_bpb"])
     mean = statistics.mean(values).quantize(Decimal(f"{max(map(last_digit, values)):.0e}"))
     if among(claimed, [mean]):
         yield Finding(OK, "headline", f"val_bpb {claimed} is the mean of {len(values)} seeds")
@@ -108,7 +116,8 @@ def check_headline(record: Path, submission: Submission, logs: Logs) -> Iterator
 
 
 def check_script(record: Path, submission: Submission, logs: Logs) -> Iterator[Finding]:
-    size, counted = (record / PACKED).stat().st_size, last_of_each(r"Code size: *# bytes", logs)
+    size = (record / PACKED).stat().st_size
+    counted = last_of_each(r"Code size: *# bytes", logs)
     if submission.get("bytes_code"):
         counted["submission.json"] = submission["bytes_code"]
     problems = (
@@ -119,7 +128,8 @@ def check_script(record: Path, submission: Submission, logs: Logs) -> Iterator[F
 
 
 def check_limits(record: Path, submission: Submission, logs: Logs) -> Iterator[Finding]:
-    limits, sizes = limits_of(record, submission), last_of_each(TOTAL_BYTES, logs)
+    limits = limits_of(record, submission)
+    sizes = last_of_each(TOTAL_BYTES, logs)
     claims = {"the headline": submission, **seed_claims(submission)}
     sizes |= {f"{label} in submission.json": size for label, claim in claims.items() if (size := claimed_bytes(claim))}
     yield within("bytes_total", sizes, limits.bytes_total, "bytes")

@@ -1,7 +1,7 @@
 """Run a preset over several seeds with the packed script, and write the challenge's folder.
 
     elt record demo
-    elt record golf --ranks 8 --out records/my-idea
+    elt record golf --ranks 8 --out records/my-idea --author "My Name" --github-id me
     elt record cpu DATA_PATH=data/mine MATRIX_LR=0.02 --seeds 1,2,3
 
 After an interruption, the same command goes on from where it stopped.
@@ -13,17 +13,17 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from eltkit.arguments import add_seeds
 from eltkit.outputs import staged_folder
-from eltkit.records import pages
+from eltkit.records import leaderboard, pages
 from eltkit.records import submission as sub
 from eltkit.records.audit import LOGGED, audit, failures
 from eltkit.records.data import CHALLENGE_TOKENIZERS, Data, run_seed
-from eltkit.records.pack import describe, pack
+from eltkit.records.pack import pack
 from eltkit.records.verify import report
 from eltkit.runs import SCRIPT, parse_settings
 from eltkit.runs.folder import (
@@ -35,13 +35,15 @@ from eltkit.runs.folder import (
     SCHEDULE,
     SUBMISSION,
     TOKENIZER,
+    Row,
     name_in_record,
     read_run,
     read_submission,
 )
 from train_elt import KNOBS, PRESETS, Config, check_config, load_config, require, sha256, write_file, write_json
 
-PROJECT, RECORDS = "elt-golf", Path("records")
+PROJECT = "elt-golf"
+RECORDS = Path("records")
 PATH_KNOBS = {"DATA_PATH", "TOKENIZER_PATH"}
 OWN_KNOBS = {"PRESET", "SEED", "RUN_ID", "OUT_DIR", "RESUME", "REPLAY", "ARTIFACT", "VAL_MAX_TOKENS"}
 RESULT_KEYS = (
@@ -55,6 +57,7 @@ RESULT_KEYS = (
     "hardware",
     "versions",
 )
+USUAL_SEEDS = 3
 DEFAULT_TRACKS = {"cpu": "cpu", "demo": "demo", "tiny": "open"}
 
 
@@ -63,27 +66,34 @@ def checked_config(args: argparse.Namespace, settings: Mapping[str, str]) -> Con
     require(args.preset, f"name a preset: {', '.join(PRESETS)}")
     require(args.ranks > 0, f"--ranks {args.ranks}: give at least 1")
     fixed = ", ".join(sorted(OWN_KNOBS & set(settings)))
-    require(
-        not fixed, f"a record cannot set {fixed}: it trains each of --seeds from the start and scores the whole split"
-    )
+    why = "it trains each of --seeds from the start and scores the whole split"
+    require(not fixed, f"a record cannot set {fixed}: {why}")
     require(not os.path.lexists(args.out), f"{args.out} exists: name another --out, or delete it to write it again")
     cfg = load_config({**settings, "PRESET": args.preset})
     check_config(cfg)
-    track = sub.TRACKS[args.track]
-    for name, own, limit in zip(track._fields[:3], sub.configured_limits(vars(cfg)), track, strict=False):
-        require(own <= limit, f"these settings let {name} pass {limit:,}, the limit of the track {args.track}: "
-                "lower it, or give --track open")  # fmt: skip
-    for name in sorted(name.upper() for name in KNOBS if name.upper() in os.environ and name.upper() not in settings):
-        print(
-            f"warning: the shell's {name} is ignored; a record takes only the settings after its preset",
-            file=sys.stderr,
-        )
+    own_limits = sub.configured_limits(vars(cfg))
+    for name in "bytes_total", "bytes_model", "train_seconds":  # no knob limits the time of scoring
+        limit = getattr(sub.TRACKS[args.track], name)
+        problem = f"these settings let {name} pass {limit:,}, the limit of the track {args.track}"
+        require(getattr(own_limits, name) <= limit, f"{problem}: lower it, or give --track open")
     return cfg
+
+
+def warnings(args: argparse.Namespace, settings: Mapping[str, str]) -> Iterator[str]:
+    for name in sorted(map(str.upper, KNOBS)):
+        if name in os.environ and name not in settings:
+            yield f"the shell's {name} is ignored; a record takes only the settings after its preset"
+    if args.track != sub.CHALLENGE:
+        return
+    if args.author == PROJECT or not args.github_id:
+        yield f"the challenge asks for --author and --github-id; you may also put them in {SUBMISSION} afterwards"
+    if len(args.seeds) < USUAL_SEEDS:
+        yield f"the challenge asks for a significant win, which usually takes {USUAL_SEEDS} seeds"
 
 
 def build_submission(args: argparse.Namespace, plan: Mapping[str, Any], results: Mapping[str, Any]) -> dict[str, Any]:
     seed_results = {seed: {key: result[key] for key in RESULT_KEYS} for seed, result in results.items()}
-    config = next(iter(results.values()))["config"]
+    first = next(iter(results.values()))
     local = (OWN_KNOBS | PATH_KNOBS) - {"PRESET"}
     return dict(
         author=args.author,
@@ -97,7 +107,8 @@ def build_submission(args: argparse.Namespace, plan: Mapping[str, Any], results:
         note=args.note,
         artifact_seed=args.seeds[0],
         **plan,
-        config={name: value for name, value in config.items() if name.upper() not in local},
+        config={name: value for name, value in first["config"].items() if name.upper() not in local},
+        requirements=sub.pinned_requirements(first["versions"], plan["data"]),
         **{FORMAT_KEY: FORMAT},
     )
 
@@ -117,44 +128,57 @@ def write_record(out: Path, work: Path, submission: Mapping[str, Any]) -> None:
         for name, source in files.items():
             shutil.copyfile(source, folder / name)
         write_json(folder / SUBMISSION, submission)
+        write_file(folder / sub.REQUIREMENTS, "".join(f"{line}\n" for line in submission["requirements"]).encode())
         write_file(folder / sub.README, pages.readme(submission, str(place)).encode())
 
 
 def update_leaderboard(folder: Path) -> None:
-    failing = [name for name, submission in pages.records_in(folder).items() if failures(folder / name, submission)]
-    pages.write_leaderboard(folder, failing)
+    records = leaderboard.records_in(folder)
+    failing = [name for name, submission in records.items() if failures(folder / name, submission)]
+    leaderboard.write_leaderboard(folder, failing)
     for name in failing:
         print(f"warning: {folder / name} fails `elt verify`, so it is not ranked", file=sys.stderr)
     print(f"updated {folder / sub.README}")
 
 
+def run_seeds(args: argparse.Namespace, settings: Mapping[str, str], work: Path, data: Data) -> Iterator[Row]:
+    """Each seed's result. One that has finished before is not started again."""
+    for number, seed in enumerate(args.seeds, 1):
+        print(f"\nseed {seed} ({number} of {len(args.seeds)})", flush=True)
+        earlier = read_run(work / f"seed{seed}")
+        if earlier.finished and not earlier.damaged_files:
+            yield earlier.figures
+        else:
+            knobs = {**settings, "PRESET": args.preset, "SEED": seed}
+            yield run_seed(work / sub.PACKED, work, data, knobs, args.ranks)
+
+
 def record(args: argparse.Namespace) -> None:
-    settings = parse_settings(args.settings)
-    cfg, source = checked_config(args, settings), SCRIPT.read_bytes()
-    data, packed = Data.open(cfg), pack(source)
-    settings = {name: value for name, value in settings.items() if name not in PATH_KNOBS}
+    given = parse_settings(args.settings)
+    data = Data.open(checked_config(args, given))
+    for warning in warnings(args, given):
+        print(f"warning: {warning}", file=sys.stderr)
+    settings = {name: value for name, value in given.items() if name not in PATH_KNOBS}
+    data_hashes = data.corpus.hashes()
+    source = SCRIPT.read_bytes()
+    scripts = {sub.PACKED: pack(source), sub.SOURCE: source}
+    script_hashes = {name: sha256(content) for name, content in scripts.items()}
+
     # Runs are kept under all that decides them, so that a changed script or setting never picks up a stale one.
-    identity = [sha256(packed), args.preset, sorted(settings.items()), args.ranks, hashes := data.corpus.hashes()]
+    identity = [script_hashes[sub.PACKED], args.preset, sorted(settings.items()), args.ranks, data_hashes]
     work = args.runs / f"record-{args.preset}-{sha256(json.dumps(identity).encode())[:10]}"
     for folder in work, args.out.parent:
         folder.mkdir(parents=True, exist_ok=True)
-    scripts = {sub.PACKED: packed, sub.SOURCE: source}
     for name, content in scripts.items():
         write_file(work / name, content)
-    print(
-        f"{sub.PACKED} has {describe(packed)}. The runs are in {work}, and the same command resumes them.", flush=True
-    )
+    print(f"{sub.PACKED} has {len(scripts[sub.PACKED]):,} bytes.")
+    print(f"The runs are in {work}, and the same command resumes them.")
+
     results = {}
-    for number, seed in enumerate(args.seeds, 1):
-        print(f"\nseed {seed} ({number} of {len(args.seeds)})", flush=True)
-        knobs = {**settings, "PRESET": args.preset, "SEED": seed}
-        earlier = read_run(work / f"seed{seed}")
-        is_done = earlier.finished and not earlier.damaged_files
-        result = earlier.figures if is_done else run_seed(work / sub.PACKED, work, data, knobs, args.ranks)
+    for seed, result in zip(args.seeds, run_seeds(args, settings, work, data), strict=True):
+        require(result["hashes"] == data_hashes, "the data changed while the record ran")
         results[str(seed)] = result
-        require(result["hashes"] == hashes, "the data changed while the record ran")
-    file_hashes = {name: sha256(content) for name, content in scripts.items()}
-    plan = {"preset": args.preset, "settings": settings, "data": data.describe(), "sha256": file_hashes}
+    plan = {"preset": args.preset, "settings": settings, "data": data.describe(), "sha256": script_hashes}
     write_record(args.out, work, build_submission(args, plan, results))
 
 
@@ -191,8 +215,9 @@ def run(args: argparse.Namespace) -> int:
     args.track = args.track or DEFAULT_TRACKS.get(args.preset, sub.CHALLENGE)
     record(args)
     print(f"\nwrote {args.out}")
-    status, parent = report(audit(args.out, read_submission(args.out))), args.out.parent
+    status = report(audit(args.out, read_submission(args.out)))
+    parent = args.out.parent
     starts_one = parent.name == RECORDS.name and not (parent / sub.README).exists()
-    if status == 0 and (starts_one or pages.has_leaderboard(parent)):
+    if status == 0 and (starts_one or leaderboard.has_leaderboard(parent)):
         update_leaderboard(parent)
     return status

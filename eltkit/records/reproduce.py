@@ -21,27 +21,38 @@ DEVIATIONS = 3
 
 
 def checked_data(args: argparse.Namespace, submission: Submission, hashes: Mapping[str, str]) -> Data:
-    kind, folder = submission["data"]["kind"], args.data
-    if kind == FINEWEB:
-        folder = folder or fineweb_folder(submission["config"]["vocab_size"])
-    require(folder or kind == DEMO, f"the training text of {args.record} is not distributed. If you have it, name its "
-            "shards with --data; its README says how to score the artifact without it")  # fmt: skip
+    kind = submission["data"]["kind"]
+    folder = args.data
+    if kind == FINEWEB and not folder:
+        folder = fineweb_folder(submission["config"]["vocab_size"])
+    require(
+        folder or kind == DEMO,
+        f"the training text of {args.record} is not distributed. If you have it, name its shards with --data; "
+        "its README says how to score the artifact without it",
+    )
     data = Data.of_record(args.record, submission, folder, args.tokenizer)
     wrong = [name for name, value in data.corpus.hashes().items() if value != hashes[name]]
-    shards = f"it had {submission['data'].get('train_shards')} training shards" * (kind == FINEWEB and "train" in wrong)
-    hint = "".join(f"; {reason}" for reason in (other_sympy(submission), shards) if reason)
-    require(not wrong, f"the data is not the record's: the hash of {' and of '.join(wrong)} differs{hint}")
+    reasons = [f"the hash of {' and of '.join(wrong)} differs", other_sympy(submission)]
+    if kind == FINEWEB and "train" in wrong:
+        reasons.append(f"it had {submission['data'].get('train_shards')} training shards")
+    require(not wrong, f"the data is not the record's: {'; '.join(filter(None, reasons))}")
     return data
 
 
+def conditions(run: Mapping[str, Any]) -> dict[str, Any]:
+    """All that may change a float."""
+    return {**run["hardware"], **run["versions"], "precision": run["precision"]}
+
+
 def differences(recorded: Mapping[str, Any], result: Mapping[str, Any]) -> list[str]:
-    """What changed, of all that may change a float."""
-    before, now = ({**run["hardware"], **run["versions"], "precision": run["precision"]} for run in (recorded, result))
+    before = conditions(recorded)
+    now = conditions(result)
     return [f"{name} was {value} and is {now.get(name)}" for name, value in before.items() if now.get(name) != value]
 
 
 def verdict(recorded: Mapping[str, Any], result: Mapping[str, Any], spread: float | None) -> tuple[bool, str]:
-    change, changed = result["val_bpb"] - recorded["val_bpb"], differences(recorded, result)
+    change = result["val_bpb"] - recorded["val_bpb"]
+    changed = differences(recorded, result)
     scores = f"val_bpb is {result['val_bpb']:.8f}, {change:+.8f} from the record's"
     identical = result["model_sha256"] == recorded["model_sha256"]
     facts = f"{'the same model.elt, byte for byte' if identical else 'another model.elt'}; {scores}"
@@ -53,10 +64,8 @@ def verdict(recorded: Mapping[str, Any], result: Mapping[str, Any], spread: floa
     if spread is None:
         return False, f"{facts}, and a record of one seed has no spread to judge that by{elsewhere}"
     close = abs(change) <= DEVIATIONS * spread
-    return (
-        close,
-        f"{facts}, {'within' if close else 'outside'} {DEVIATIONS} times its spread of {spread:.8f}{elsewhere}",
-    )
+    side = "within" if close else "outside"
+    return close, f"{facts}, {side} {DEVIATIONS} times its spread of {spread:.8f}{elsewhere}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,14 +76,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    record, submission = args.record, read_submission(args.record)
+    record = args.record
+    submission = read_submission(record)
     require(FORMAT_KEY in submission, f"{record} is another project's record, and holds no schedule to replay")
     require(args.ranks is None or args.ranks > 0, f"--ranks {args.ranks}: give at least 1")
-    require(not (failed := failures(record, submission)), f"{record} fails `elt verify`: {failed}")
+    failed = failures(record, submission)
+    require(not failed, f"{record} fails `elt verify`: {failed}")
     seed = submission["artifact_seed"] if args.seed is None else args.seed
     require(seed in submission["seeds"], f"--seed {seed}: the record has {submission['seeds']}")
     recorded = submission["seed_results"][str(seed)]
-    data, hardware = checked_data(args, submission, recorded["hashes"]), recorded["hardware"]
+    hardware = recorded["hardware"]
+    data = checked_data(args, submission, recorded["hashes"])
     args.runs.mkdir(parents=True, exist_ok=True)
     work = Path(tempfile.mkdtemp(prefix=f"reproduce-{record.resolve().name}-", dir=args.runs))
     print(f"The data has the record's hashes. Replaying seed {seed} in {work}", flush=True)

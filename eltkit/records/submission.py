@@ -5,12 +5,10 @@ import statistics
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from eltkit.runs.folder import FORMAT_KEY, SUBMISSION, read_submission  # noqa: F401
-
 README = "README.md"
 PACKED = "train_gpt.py"
 SOURCE = "train_elt.py"
-MAX_CODE_BYTES = 35_000
+REQUIREMENTS = "requirements.txt"
 
 
 class Limits(NamedTuple):
@@ -31,8 +29,20 @@ TRACKS = {
 
 def configured_limits(config: Mapping[str, Any]) -> Limits:
     """The limits that a run's own settings impose."""
-    optional = (config[knob] or math.inf for knob in ("max_model_bytes", "max_wallclock_seconds"))
-    return Limits(config["max_artifact_bytes"], *optional)
+    return Limits(
+        bytes_total=config["max_artifact_bytes"],
+        bytes_model=config["max_model_bytes"] or math.inf,
+        train_seconds=config["max_wallclock_seconds"] or math.inf,
+    )
+
+
+def pinned_requirements(versions: Mapping[str, str], data: Mapping[str, Any]) -> list[str]:
+    """The packages that a run used at their versions, and SymPy if its sources were the text."""
+    packages = {name: version for name, version in versions.items() if name != "python"}
+    if "sympy" in data:
+        packages["sympy"] = data["sympy"]
+    # A build's label, as in 2.9.1+cu128, is unknown to PyPI.
+    return [f"{name}=={version.partition('+')[0]}" for name, version in packages.items()]
 
 
 def headline(results: Mapping[str, Any]) -> dict[str, Any]:

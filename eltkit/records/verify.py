@@ -38,16 +38,25 @@ def score_again(record: Path, submission: Submission, data: Data, own_script: bo
         return run_seed(record / PACKED if own_script else SCRIPT, Path(work), data, knobs, quiet=True)
 
 
+def why_unscored(record: Path, submission: Submission, args: argparse.Namespace) -> str:
+    """Empty if the record's validation text is at hand."""
+    if args.data:
+        return ""
+    has_tokenizer = args.tokenizer or (record / TOKENIZER).exists()
+    if submission["data"]["kind"] == DEMO and has_tokenizer:
+        return other_sympy(submission)
+    return "give --data to score the artifact again"
+
+
 def check_score(record: Path, submission: Submission, args: argparse.Namespace) -> Iterator[Finding]:
-    claimed, artifact = artifact_run(submission), (record / MODEL).resolve()
-    if not args.data:
-        built_in = submission["data"]["kind"] == DEMO and (args.tokenizer or (record / TOKENIZER).exists())
-        if reason := other_sympy(submission) if built_in else "give --data to score the artifact again":
-            yield Finding(SKIP, "score", reason)
-            return
-    data = Data.of_record(record, submission, args.data, args.tokenizer, artifact=str(artifact))
+    reason = why_unscored(record, submission, args)
+    if reason:
+        yield Finding(SKIP, "score", reason)
+        return
+    claimed = artifact_run(submission)
+    data = Data.of_record(record, submission, args.data, args.tokenizer, artifact=str(record / MODEL))
     same_tokenizer = data.corpus.tokenizer.sha256 == claimed["hashes"]["tokenizer"]
-    require(same_tokenizer, f"{data.tokenizer} is not the record's tokenizer: name that with --tokenizer")
+    require(same_tokenizer, "the tokenizer here is not the record's: name that with --tokenizer")
     same_text = data.scored_sha256(claimed["val_tokens"]) == submission["data"]["scored_sha256"]
     require(same_text, f"the validation split here does not start with the record's {claimed['val_tokens']:,} targets")
     yield Finding(OK, "data", f"the tokenizer and the first {claimed['val_tokens']:,} targets have the recorded hashes")
@@ -66,7 +75,8 @@ def check_score(record: Path, submission: Submission, args: argparse.Namespace) 
 
 
 def findings(args: argparse.Namespace) -> Iterable[Finding]:
-    record, submission = args.record, read_submission(args.record)
+    record = args.record
+    submission = read_submission(record)
     if FORMAT_KEY not in submission:
         return foreign.audit(record, read_submission(record, Decimal))
     skipped = [Finding(SKIP, "score", "--no-score was given")]

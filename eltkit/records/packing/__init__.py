@@ -1,1 +1,0 @@
-"""The minifiers behind `elt pack`."""
