@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from eltkit.records import data
-from eltkit.records.findings import FAIL, SKIP, Finding, guarded, judge, logged, read_log, rounds_to, within
+from eltkit.records.findings import FAIL, Finding, guarded, judge, logged, read_log, rounds_to, within
 from eltkit.records.pages import artifact_run, figure_lines, validation_text
 from eltkit.records.submission import PACKED, README, REQUIREMENTS, SOURCE, TRACKS, configured_limits, headline
 from eltkit.runs.folder import LOG, MODEL, SCHEDULE, TOKENIZER, Submission, name_in_record
@@ -141,8 +141,7 @@ def check_script(record: Path, submission: Submission) -> Iterator[Finding]:
 
 
 def check_requirements(record: Path, submission: Submission) -> Iterator[Finding]:
-    if "requirements" not in submission:
-        yield Finding(SKIP, "requirements", "the record lists none")
+    if "requirements" not in submission:  # as in a record of version 0.1.0
         return
     lines = (record / REQUIREMENTS).read_text("utf-8").splitlines()
     problems = (f"{REQUIREMENTS} lacks {line}" for line in submission["requirements"] if line not in lines)
