@@ -3,7 +3,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --quiet --constraint constraints.txt
 
-.PHONY: run test setup check data gpu-check reproduce
+# The null GPU needs a CUDA build of torch: TORCH picks its version, or CUDA_VENV names an environment that has one.
+TORCH ?=
+OWN_CUDA_VENV := .venv-cuda/$(or $(TORCH),newest)
+
+.PHONY: run test setup check data gpu-check gpu-rehearse reproduce
 
 run: .venv/run.stamp
 	PRESET=$${PRESET:-demo} $(BIN)/python train_elt.py
@@ -24,6 +28,9 @@ data: setup
 gpu-check: setup
 	$(BIN)/elt bench gpu
 
+gpu-rehearse: $(if $(CUDA_VENV),,$(OWN_CUDA_VENV)/stamp)
+	"$(or $(CUDA_VENV),$(OWN_CUDA_VENV))/bin/python" -m eltkit bench rehearse
+
 reproduce: setup
 	@test -n "$$RECORD" || { echo "error: name a record: make reproduce RECORD=records/demo" >&2; exit 2; }
 	$(BIN)/elt reproduce "$$RECORD"
@@ -37,4 +44,11 @@ reproduce: setup
 .venv/setup.stamp: .venv/run.stamp
 	@echo "Installing the kit's packages and the test tools in .venv"
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+$(OWN_CUDA_VENV)/stamp:
+	@echo "Installing a CUDA build of torch, about 5 GB, and four small packages in $(@D)"
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --disable-pip-version-check --quiet \
+		'torch$(if $(TORCH),==$(TORCH))' numpy sentencepiece zstandard 'brotli>=1.2'
 	touch $@

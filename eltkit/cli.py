@@ -42,6 +42,7 @@ BENCHMARKS = {
     "arithmetic": Command("bench.arithmetic", "fine-tuning and GRPO on generated arithmetic"),
     "survive": Command("bench.survive", "kills, signals and dead ranks against an undisturbed run"),
     "gpu": Command("bench.gpu", "every phase at the challenge's shape, with a JSON report"),
+    "rehearse": Command("bench.rehearse", "the same with no GPU: launches, bytes, FLOPs and a projected evaluation"),
 }
 
 

@@ -18,7 +18,8 @@ from eltkit.runs import launch, parse_settings
 from train_elt import DATASETS, Linear, Model, Trainer, World, require, write_json
 
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}  # dense bfloat16
-CHALLENGE_TARGETS, CHALLENGE_GPUS = 40_540_160, 8
+CHALLENGE_TARGETS = 47_851_520  # of the CaseOps split
+CHALLENGE_GPUS = 8
 
 
 def flops_per_token(model: Model, loops: int) -> float:

@@ -10,8 +10,8 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from eltkit.experiments.compare import markdown
 from eltkit.runs import clean_environment, launch_command, parse_settings
+from eltkit.tables import table
 from train_elt import Log, Trainer, World, keep_freed_memory, prepare, require
 
 
@@ -64,8 +64,9 @@ def run(args: argparse.Namespace) -> None:
     knobs = parse_settings(args.settings)
     trainer = warm_trainer(knobs, World.join({}))
     seconds = step_seconds(trainer, args.repeats)
-    speeds = [f"{trainer.schedule.batch_tokens / each:,.0f}" for each in seconds.values()]
-    print(markdown({"step": [*seconds], "ms": [f"{1000 * each:.1f}" for each in seconds.values()], "tokens/s": speeds}))
+    tokens = trainer.schedule.batch_tokens
+    rows = [[kind, f"{1000 * each:.1f}", f"{tokens / each:,.0f}"] for kind, each in seconds.items()]
+    print(table(["step", "ms", "tokens/s"], rows))
     if "looped with ILSD" in seconds:
         print(f"\nILSD adds {seconds['looped with ILSD'] / seconds['looped'] - 1:.1%} to a looped step.")
     print(f"Launch to the end of step 1, with a warm compile cache: {seconds_to_first_step(knobs):.1f} s.")

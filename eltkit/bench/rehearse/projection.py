@@ -1,0 +1,98 @@
+"""From the parts of scoring as they were rehearsed to the time of the challenge's whole evaluation."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from eltkit.bench.gpu import CHALLENGE_GPUS, CHALLENGE_TARGETS
+from train_elt import Config, Mixer, Tokenizer, network_evidence
+
+TRAFFIC_BYTES_PER_SECOND = 1e9
+MIXER_CHUNK_TOKENS = 2**14
+ASSUMPTIONS = [
+    "The host is as fast as this machine, and each rank has two cores of its own.",
+    "Each part costs as much for a target as it did here, and divides evenly among the ranks.",
+    "A rank takes the longer of its host's time and its GPU's estimated time, since the two overlap.",
+    "Compiling takes its CPU seconds, with an empty cache and no help from other cores.",
+    f"Objects pass between ranks at {TRAFFIC_BYTES_PER_SECOND / 1e9:g} GB/s, after pickling, while the GPUs wait.",
+    "The mixer proposes while the GPUs wait, and scores on another thread while they work.",
+    "The mixer goes on at the speed of the last quarter of the text that it was timed on, with bigrams as the network.",
+]
+
+
+@dataclass
+class Part:
+    """One call that scores some targets, all of them on rank 0."""
+
+    targets: int
+    challenge_targets: int  # how many it would score of the challenge's split
+    host_seconds: float
+    gpu_seconds: float
+    traffic_bytes: float
+    pickling_seconds: float
+
+    def network_seconds(self) -> float:
+        return max(self.host_seconds, self.gpu_seconds) * self.challenge_targets / self.targets / CHALLENGE_GPUS
+
+    def traffic_seconds(self) -> float:
+        seconds = self.pickling_seconds + self.traffic_bytes / TRAFFIC_BYTES_PER_SECOND
+        return seconds * self.challenge_targets / self.targets
+
+
+class MixerSeconds(NamedTuple):
+    proposing: float = 0
+    scoring: float = 0
+
+
+def evidence_after_each_token(tokens: np.ndarray, mixer: Mixer, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The log-probabilities [V, V] of a text's bigrams, and the mixer's evidence [V, n] from each of their rows."""
+    counts = np.full((vocab_size, vocab_size), 0.01, np.float32)
+    np.add.at(counts, (tokens[:-1], tokens[1:]), 1)
+    log_probs = torch.from_numpy(counts).log_().log_softmax(1)
+    nothing = torch.from_numpy(mixer.propose(tokens[:1]).tokens).long().expand(vocab_size, -1)
+    return log_probs.numpy(), network_evidence(log_probs, nothing, nothing[:, 0] * 0).numpy()
+
+
+def time_mixer(cfg: Config, tokenizer: Tokenizer, tokens: np.ndarray) -> MixerSeconds:
+    """Run the mixer on a text, and project its two halves to the challenge's split. Its first tokens cost the most."""
+    mixer = Mixer(cfg, tokenizer.pieces, tokenizer.bos_id, int(tokens[0]))
+    log_probs, rows = evidence_after_each_token(tokens, mixer, tokenizer.size)
+    length = min(MIXER_CHUNK_TOKENS, len(tokens) - 1)
+    seconds = []
+    for chunk in np.lib.stride_tricks.sliding_window_view(tokens, length + 1)[::length]:
+        evidence = rows[chunk[:-1]]
+        evidence[:, 0] = log_probs[chunk[:-1], chunk[1:]]
+        started = time.thread_time()
+        proposal = mixer.propose(chunk[1:])
+        proposed = time.thread_time()
+        mixer.score(proposal, evidence)
+        seconds.append((proposed - started, time.thread_time() - proposed))
+    chunks_left = CHALLENGE_TARGETS / length - len(seconds)
+    late = np.mean(seconds[len(seconds) * 3 // 4 :], 0)
+    return MixerSeconds(*(np.sum(seconds, 0) + chunks_left * late).tolist())
+
+
+def project(
+    fixed: Mapping[str, float], parts: Mapping[str, Part], headline: str, mixer: MixerSeconds
+) -> dict[str, Any]:
+    """`fixed` holds the seconds that do not grow with the split. The mixer runs beside the part named `headline`."""
+    seconds = dict(fixed)
+    seconds |= {name: part.network_seconds() for name, part in parts.items()}
+    seconds["traffic between ranks"] = sum(part.traffic_seconds() for part in parts.values())
+    seconds["the mixer's proposals"] = mixer.proposing
+    beside = seconds[headline] + parts[headline].traffic_seconds() + mixer.proposing
+    seconds["waiting for the mixer's scores"] = max(mixer.scoring - beside, 0)
+    return dict(
+        targets=CHALLENGE_TARGETS,
+        gpus=CHALLENGE_GPUS,
+        total_seconds=sum(seconds.values()),
+        seconds=seconds,
+        mixer_cpu_seconds=mixer._asdict(),
+        assumptions=ASSUMPTIONS,
+    )

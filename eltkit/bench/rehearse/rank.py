@@ -1,0 +1,151 @@
+"""The process that preloads the null GPU: it calls the script's `run`, measures it, and writes the report."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import train_elt
+from eltkit.bench.rehearse.meter import Cost, around, counted
+from eltkit.bench.rehearse.projection import MixerSeconds, project, time_mixer
+from eltkit.bench.rehearse.report import REPORT
+from eltkit.bench.rehearse.scoring import HEADLINE, ScoringMeter, compiler_start_seconds
+from eltkit.bench.rehearse.stand_ins import NullWorld, standing_in
+from eltkit.bench.rehearse.steps import StepMeter, step_failures, step_figures
+from eltkit.bench.rehearse.work import annotate_kernels
+from eltkit.runs import read_runs
+from train_elt import Config, Corpus, Trainer, UserError, keep_freed_memory, write_json
+
+SAMPLE_TOKENS = 4_000_000  # of text, on which attention is counted and the mixer is timed
+
+Function = Callable[..., Any]
+
+
+class StepsDone(Exception):
+    """Ends a rehearsal that was asked for the steps alone."""
+
+
+class Rehearsal:
+    """Each method after `run` stands around the script's function of its name, which is its first argument."""
+
+    cfg: Config
+    corpus: Corpus
+    text: np.ndarray
+    scoring: ScoringMeter
+
+    def __init__(self, world: NullWorld, folder: Path, steps_only: bool) -> None:
+        self.world = world
+        self.folder = folder
+        self.steps_only = steps_only
+        self.report: dict[str, Any] = dict(failures=[], torch=torch.__version__, ranks=world.size)
+        self.start_seconds = Cost.so_far().cpu_seconds
+        self.until_the_end = ExitStack()
+
+    def run(self) -> None:
+        with (
+            standing_in(),
+            around(train_elt, "prepare", self.prepare),
+            around(Trainer, "train", self.train),
+            around(Trainer, "calibrate", self.calibrate),
+            around(train_elt, "export_model", self.export_model),
+            around(train_elt, "score_artifact", self.score_artifact),
+            self.until_the_end,
+            suppress(StepsDone),
+        ):
+            train_elt.run(os.environ, self.world)
+
+    def prepare(self, prepare: Function, *args: Any) -> Any:
+        prepared = prepare(*args)
+        self.cfg, self.corpus = prepared[:2]
+        self.report["config"] = dataclasses.asdict(self.cfg)
+        stream = max(self.corpus.train, self.corpus.val, key=len)
+        self.text = stream.read(0, min(len(stream), SAMPLE_TOKENS))
+        targets = min(self.cfg.val_max_tokens or sys.maxsize, len(self.corpus.val) - 1)
+        self.scoring = ScoringMeter(self.cfg, targets, self.text, self.world)
+        if self.cfg.compile and not self.steps_only:
+            self.scoring.compile_seconds += compiler_start_seconds()
+        if self.cfg.artifact:
+            self.until_the_end.enter_context(self.scoring.measuring())
+        return prepared
+
+    def train(self, train: Function, *args: Any) -> None:
+        meter = StepMeter(self.text)
+
+        def begin_step(plan: Function, trainer: Trainer, step: int, progress: float) -> Any:
+            planned = plan(trainer, step, progress)
+            loops, depth, _ = planned
+            meter.begin(step + 1, "flat" if loops == 1 else f"looped with ILSD at depth {depth}" if depth else "looped")
+            return planned
+
+        with around(Trainer, "plan", begin_step), meter.open:
+            train(*args)
+        logged = {row["step"] for row in read_runs(self.folder)[0].read_metrics().rows["step"]}
+        self.report["steps"] = step_figures(meter.steps, logged)
+        self.report["failures"] += step_failures(meter.steps, logged)
+        self.report["train_peak_memory_mb"] = self.world.peak_memory_mb()
+        if not any(self.folder.glob("*.ckpt")):
+            self.report["failures"].append("no checkpoint was saved")
+        if self.steps_only:
+            raise StepsDone
+
+    def calibrate(self, calibrate: Function, *args: Any) -> Any:
+        torch.cuda.reset_peak_memory_stats()
+        with counted(self.text) as counter:
+            calibration = calibrate(*args)
+        self.report["calibration"] = dict(counter.figures(), peak_memory_mb=self.world.peak_memory_mb())
+        return calibration
+
+    def export_model(self, export_model: Function, *args: Any) -> bytes:
+        with self.world.alone():
+            blob = export_model(*args)
+        self.until_the_end.enter_context(self.scoring.measuring())
+        return blob
+
+    def score_artifact(self, score_artifact: Function, *args: Any) -> Any:
+        scoring = self.scoring
+        scoring.is_on_clock = True
+        before = Cost.so_far()
+        figures = score_artifact(*args)
+        fixed = {
+            "starting Python and torch": self.start_seconds,
+            "loading the artifact": before.until_now().cpu_seconds - scoring.cpu_seconds,
+            "compiling": scoring.compile_seconds,
+        }
+        self.report["scoring"] = dict(
+            cold_compile_cpu_seconds=scoring.compile_seconds, graphs=scoring.graphs, parts=scoring.figures
+        )
+        is_mixing = self.cfg.ppm_enabled or self.cfg.cache_enabled
+        mixer = time_mixer(self.cfg, self.corpus.tokenizer, self.text) if is_mixing else MixerSeconds()
+        self.report["projected_evaluation"] = project(fixed, scoring.parts, HEADLINE, mixer)
+        return figures
+
+
+def main() -> None:
+    keep_freed_memory()
+    annotate_kernels()
+    folder = Path(os.environ["OUT_DIR"])
+    rehearsal = Rehearsal(NullWorld.of(int(os.environ["WORLD_SIZE"])), folder, "--steps-only" in sys.argv)
+    try:
+        rehearsal.run()
+    except UserError as error:
+        rehearsal.report["failures"].append(str(error))
+    except Exception as error:
+        traceback.print_exc()
+        rehearsal.report["failures"].append(f"the run crashed with {type(error).__name__}: {error}")
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(folder / REPORT, rehearsal.report)
+    sys.stdout.flush()
+    os._exit(0)  # NCCL's threads would outlive the null GPU
+
+
+if __name__ == "__main__":
+    main()

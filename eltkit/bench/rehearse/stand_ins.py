@@ -1,0 +1,121 @@
+"""What stands in for the seven other ranks, for values that the null GPU never computes, and for web pages."""
+
+from __future__ import annotations
+
+import math
+import pickle
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import train_elt
+from eltkit.bench.rehearse.meter import around
+from train_elt import World
+
+# FineWeb's documents are about log-normal in length.
+PAGE_MEDIAN_CHARACTERS = 1900
+PAGE_LOG_SPREAD = 1.0
+
+
+@dataclass
+class Traffic:
+    """The Python objects that rank 0 sends and receives."""
+
+    bytes: float = 0
+    pickling_seconds: float = 0
+
+    def clear(self) -> None:
+        self.bytes = self.pickling_seconds = 0
+
+    def add(self, message: Any, copies: float) -> None:
+        started = time.thread_time()
+        pickled = pickle.dumps(message)
+        pickle.loads(pickled)
+        self.pickling_seconds += time.thread_time() - started
+        self.bytes += copies * len(pickled)
+
+
+@dataclass(frozen=True)
+class NullWorld(World):
+    """Rank 0 of a run. Tensors on the GPU go through the null NCCL, and the other ranks agree with all else."""
+
+    ranks: int = 1  # `size` is this too, except within `alone`
+    traffic: Traffic = field(default_factory=Traffic)
+
+    @staticmethod
+    def of(ranks: int) -> NullWorld:
+        device = World.join({}).device
+        dist.init_process_group("nccl", rank=0, world_size=ranks, store=dist.HashStore())
+        return NullWorld(rank=0, size=ranks, device=device, ranks=ranks)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Where rank 0 needs the results of the others, it does their work as well."""
+        with mock.patch.dict(vars(self), size=1):
+            yield
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return super().sum(tensor) if tensor.is_cuda else tensor
+
+    def most(self, *numbers: float) -> list[float]:
+        return World().most(*numbers)
+
+    def each(self, work: Callable[..., Any], *arguments: Any) -> list[Any]:
+        return [work(*arguments)] * self.size
+
+    def lead(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        result = work(*arguments)
+        if isinstance(result, (np.ndarray, bytes)):
+            self.traffic.add(result, copies=math.log2(self.ranks))  # a broadcast goes down a binary tree
+        return result
+
+    def gather(self, items: list[Any]) -> list[Any]:
+        self.traffic.add(items, copies=1 - 1 / self.ranks)
+        return items
+
+
+def made_up_codes(quantize: Callable[..., Any], matrices: Sequence[Any], shift: float, trellis: bool) -> list[Any]:
+    """Round one matrix, which runs all of the quantizer's code, and give each random symbols of a bit a weight.
+
+    The null GPU's weights read as zeros, and a file of zeros is too short for the script to load.
+    """
+    quantize(matrices[:1], shift, trellis)
+    generator = np.random.default_rng(0)
+    blanks = [matrix.codes(shift) for matrix in matrices]
+    return [codes._replace(symbols=generator.integers(2, size=codes.symbols.shape, dtype=np.uint8)) for codes in blanks]
+
+
+def web_pages(demo_documents: Callable[..., Any], max_bytes: int) -> tuple[list[str], list[str]]:
+    """The demo corpus cut to the lengths of web pages, which decide the cost of attention and of test-time training."""
+    train, val = demo_documents(max_bytes)
+    text = "".join(train + val)
+    generator = np.random.default_rng(0)
+    pages = []
+    start = 0
+    while start < len(text):
+        length = math.ceil(PAGE_MEDIAN_CHARACTERS * generator.lognormal(sigma=PAGE_LOG_SPREAD))
+        pages.append(text[start : start + length])
+        start += length
+    held_out = len(pages) // 4
+    return pages[held_out:], pages[:held_out]
+
+
+@contextmanager
+def standing_in() -> Iterator[None]:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # the null GPU has no cuDNN
+    with (
+        mock.patch.object(torch.linalg, "cholesky", lambda x: torch.linalg.cholesky_ex(x).L),  # its check reads a value
+        # For its own statistics, DistributedDataParallel waits for the GPU in its first ten steps and one in a hundred.
+        mock.patch.object(dist.Logger, "set_runtime_stats_and_log", lambda logger: None),
+        around(train_elt, "quantize", made_up_codes),
+        around(train_elt, "demo_documents", web_pages),
+    ):
+        yield
