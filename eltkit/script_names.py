@@ -16,7 +16,7 @@ FOR_EVERY_JOB = {
 
 # A benchmark times or interrupts a part of the script, so it has to name that part.
 FOR_BENCHMARKS_ONLY = {
-    "a run's phases": "main run prepare score_artifact keep_freed_memory read_checkpoint",
+    "a run's phases": "main run prepare score_artifact keep_freed_memory graphs_compiled read_checkpoint",
     "the model": "Linear new_model read_rows",
     "scoring": "Validation for_scoring predictions Proposal network_evidence spread_score",
 }

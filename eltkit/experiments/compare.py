@@ -91,12 +91,11 @@ def check_comparable(runs: Sequence[StoredRun], metric: str) -> None:
     for a, b in itertools.combinations(runs, 2):
         # Two tokenizers give one text different shards, which leaves its length in bytes as the only evidence.
         retokenized = differ(a, b, "hashes.tokenizer")
-        for key in ("val_bytes",) if retokenized else ("val_bytes", "hashes.val"):
-            if differ(a, b, key):
-                hint = "; VAL_MAX_TOKENS made a subset" if a.get("val_subset") or b.get("val_subset") else ""
-                raise user_error(
-                    f"{a} and {b} were scored on different text: {key} is {a.get(key)} and {b.get(key)}{hint}"
-                )
+        evidence = ["val_bytes"] if retokenized else ["val_bytes", "hashes.val"]
+        hint = "; VAL_MAX_TOKENS made a subset" if a.get("val_subset") or b.get("val_subset") else ""
+        for key in evidence:
+            found = f"{key} is {a.get(key)} and {b.get(key)}"
+            require(not differ(a, b, key), f"{a} and {b} were scored on different text: {found}{hint}")
         if metric.endswith("loss") and (retokenized or differ(a, b, "val_tokens")):
             raise user_error(f"{a} and {b} have different tokenizers, so compare val_bpb, not {metric}")
 
@@ -174,10 +173,6 @@ def method_notes(samples: Mapping[str, stats.Sample]) -> Iterable[str]:
         yield f"Friedman test over all {len(samples)} groups: p = {stats.friedman(list(samples.values())):.2g}."
 
 
-def markdown(columns: Mapping[str, Sequence[str]]) -> str:
-    return table(columns, zip(*columns.values(), strict=True))
-
-
 def comparison_table(folders: Mapping[str, Iterable[Path]], metric: str = "val_bpb") -> str:
     """A Markdown table with a row for each named group of folders, then its notes. The first is the baseline."""
     groups = {name: [each for path in paths for each in load_runs(path)] for name, paths in folders.items()}
@@ -189,7 +184,8 @@ def comparison_table(folders: Mapping[str, Iterable[Path]], metric: str = "val_b
     if metric in HEADLINE_METRICS:
         columns |= record_column(groups)
     notes = [*method_notes(dict(zip(groups, samples, strict=True))), *caveats(groups)]
-    return "\n".join([markdown(columns), "", *notes]).rstrip()
+    rows = zip(*columns.values(), strict=True)
+    return "\n".join([table(columns, rows), "", *notes]).rstrip()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
