@@ -9,7 +9,16 @@ import brotli
 import numpy as np
 import zstandard
 
-from train_elt import PREFIX, Codes, read_payload, split_parameters, spread_classes, unpack
+from train_elt import (
+    PAYLOAD_START,
+    Codes,
+    matrices_of,
+    read_payload,
+    read_prefix,
+    small_parameters_of,
+    spread_classes,
+    unpack,
+)
 
 # A matrix is of the first kind whose word is in its name.
 KINDS = {"embed": "embedding", "bigram": "bigram table", "attention": "attention", "blocks": "MLP"}
@@ -33,10 +42,11 @@ def ideal_bytes(matrices: Sequence[Codes]) -> np.ndarray:
 
 
 def read_contents(blob: bytes) -> Contents:
-    knobs, body = read_payload(blob, None)
+    knobs, body = read_payload(blob)
     matrices, model = unpack(knobs, body)
-    names, small = split_parameters(model)
-    payload_bytes = PREFIX.unpack_from(blob)[-1]
+    names = matrices_of(model)
+    small = small_parameters_of(model)
+    payload_bytes = read_prefix(blob).payload_bytes
     section_bytes = {
         "header": payload_bytes - len(body),
         "step sizes": sum(m.base.nbytes + m.rows.nbytes + m.columns.nbytes for m in matrices),
@@ -52,9 +62,9 @@ def read_contents(blob: bytes) -> Contents:
 
 def file_offsets(blob: bytes, payload_offsets: Sequence[int]) -> list[int]:
     """How much of a file must be read to reach each of some rising offsets in its payload."""
-    is_zstd = PREFIX.unpack_from(blob)[3]
+    is_zstd = read_prefix(blob).is_zstd
     feed = zstandard.ZstdDecompressor().decompressobj().decompress if is_zstd else brotli.Decompressor().process
-    read = PREFIX.size
+    read = PAYLOAD_START
     produced = 0
     offsets = []
     for offset in payload_offsets:

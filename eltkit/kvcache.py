@@ -137,7 +137,7 @@ class Cache(Context):
 
     def previous(self, x: Tensor) -> Tensor:
         before = self.remember(x, 1).narrow(1, 0, x.size(1))
-        return before * self.continues.view(*x.shape[:2], *[1] * (x.ndim - 2)).to(x.dtype) if self.any_opens else before
+        return self.within_document(before) if self.any_opens else before
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, short: bool) -> Tensor:
         window = self.windows[short]

@@ -4,19 +4,20 @@ tests/test_layout.py holds the kit to these lists, and the lists to what the kit
 """
 
 FOR_EVERY_JOB = {
-    "errors and files": "UserError require read_file write_file write_json sha256",
-    "settings": "Shape Config KNOBS PRESETS show parse_knob load_config check_config config_from_json",
-    "data": "DATASETS SHARD_MAGIC SHARD_HEADER_BYTES Tokenizer train_tokenizer Stream Corpus load_corpus",
+    "errors and files": "UserError require read_file write_file write_json sha256 ceil_div compile_c",
+    "settings": "Shape Config KNOBS PRESETS show given_knobs load_config check_config config_from_json",
+    "data": "DATASETS SHARD_MAGIC SHARD_HEADER_BYTES Tokenizer train_tokenizer Corpus load_corpus",
     "the model": "Model Context rotary_tables followers token_nats",
-    "the artifact": "load_model export_model calibrate model_cap smallest_model_bytes",
-    "its format": "PREFIX Codes read_payload unpack split_parameters spread_classes",
+    "the artifact": "load_model calibrate model_cap check_cap",
+    "its format": "PAYLOAD_START Codes read_prefix read_payload unpack matrices_of small_parameters_of spread_classes",
     "scoring": "Windows Learner Mixer MIXER_SOURCE",
-    "training": "World Log Trainer rate_scale read_config FREE_ON_RESUME FREE_UNTIL",
+    "training": "World RunFolder Trainer Batch Step add_terms",
 }
 
 # A benchmark times or interrupts a part of the script, so it has to name that part.
 FOR_BENCHMARKS_ONLY = {
-    "a run's phases": "main run prepare score_artifact keep_freed_memory graphs_compiled read_checkpoint",
+    "a run's phases": "main run prepare export_model score_artifact keep_freed_memory graphs_compiled",
+    "training": "parse_knob Stream Log Pretrainer Plan read_checkpoint",
     "the model": "Linear new_model read_rows",
     "scoring": "Validation for_scoring predictions Proposal network_evidence spread_score",
 }

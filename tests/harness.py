@@ -40,17 +40,18 @@ def run_forked(folder, data, ranks=1, setup=None, **knobs):
 
 
 def small_trainer(folder, data, **knobs):
-    """A trainer before its first step, and the validation that it takes."""
+    """A trainer before its first step."""
     folder.mkdir(exist_ok=True)
     cfg = elt.load_config(small_env(folder, data, **knobs))
-    corpus, world, log = elt.load_corpus(cfg), elt.World(), elt.Log(folder)
+    corpus, run_folder = elt.load_corpus(cfg), elt.RunFolder(folder, elt.World())
     cfg = elt.Config(**vars(cfg) | dict(vocab_size=corpus.tokenizer.size))
-    return elt.Trainer(cfg, corpus, world, log, folder), elt.Validation(cfg, corpus, world, log)
+    return elt.Pretrainer(cfg, run_folder, corpus, elt.Validation(cfg, corpus, run_folder.world, run_folder.log))
 
 
 def trained(folder, data, **knobs):
-    trainer, validation = small_trainer(folder, data, **knobs)
-    trainer.run(validation)
+    trainer = small_trainer(folder, data, **knobs)
+    trainer.warm_up()
+    trainer.train()
     return trainer
 
 
@@ -97,7 +98,7 @@ class Clock:
         self.now = 0.0
         patch(elt, "time", self)
         before(elt.Objective, "forward", lambda *_: self.spend(pass_seconds), patch)
-        before(elt.Trainer, "calibration_rows", lambda *_: self.spend(calibration_seconds), patch)
+        before(elt.Pretrainer, "calibration_batch", lambda *_: self.spend(calibration_seconds), patch)
 
     def spend(self, seconds):
         self.now += seconds

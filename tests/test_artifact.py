@@ -30,16 +30,16 @@ def signed(blob):
 
 
 def payload_of(blob):
-    stream = blob[elt.PREFIX.size :]
-    is_zstd = elt.PREFIX.unpack_from(blob)[3]
+    stream = blob[elt.PAYLOAD_START :]
+    is_zstd = elt.read_prefix(blob).is_zstd
     return zstandard.ZstdDecompressor().decompressobj().decompress(stream) if is_zstd else brotli.decompress(stream)
 
 
 def with_payload(blob, payload, size=None):
     """The same file around another payload, with a right checksum."""
-    *fields, _ = elt.PREFIX.unpack_from(blob)
-    stream = zstandard.compress(payload, 1) if fields[3] else brotli.compress(payload, quality=2)
-    return signed(elt.PREFIX.pack(*fields, len(payload) if size is None else size) + stream)
+    prefix = elt.read_prefix(blob)._replace(payload_bytes=len(payload) if size is None else size)
+    stream = zstandard.compress(payload, 1) if prefix.is_zstd else brotli.compress(payload, quality=2)
+    return signed(blob[: elt.STAMP.size] + elt.PREFIX.pack(*prefix) + stream)
 
 
 def with_knobs(blob, words):
@@ -122,7 +122,7 @@ def test_a_payload_of_the_wrong_size_is_refused(blob):
 def test_a_decompression_bomb_is_refused(blob):
     bomb = with_payload(blob, payload_of(blob) + bytes(50_000_000))
     assert "cannot hold" in refusal(bomb)
-    modest = bomb[: elt.PREFIX.size - 4] + struct.pack("<I", len(payload_of(blob))) + bomb[elt.PREFIX.size :]
+    modest = bomb[: elt.PAYLOAD_START - 4] + struct.pack("<I", len(payload_of(blob))) + bomb[elt.PAYLOAD_START :]
     assert "stated" in refusal(signed(modest))
 
 
@@ -154,8 +154,8 @@ def test_the_breakdown_accounts_for_every_byte(blob):
     assert sum(parts.values()) == len(blob) and all(type(size) is int and size > 0 for size in parts.values())
     assert {"embedding", "attention", "MLP", "bigram table"} < set(parts)
     header = payload_of(blob).partition(b"\n")[0] + b"\n"
-    alone = elt.compress_sections([header], "zstd" if elt.PREFIX.unpack_from(blob)[3] else "brotli")
-    assert parts["header"] == pytest.approx(elt.PREFIX.size + len(alone), abs=4)
+    alone = elt.compress_sections([header], "zstd" if elt.read_prefix(blob).is_zstd else "brotli")
+    assert parts["header"] == pytest.approx(elt.PAYLOAD_START + len(alone), abs=4)
     with pytest.raises(elt.UserError):
         model_byte_breakdown(blob[:-1])
 
@@ -164,13 +164,13 @@ def test_the_breakdown_accounts_for_every_byte(blob):
 def test_symbols_survive_the_container_in_little_more_than_their_entropy(compressor):
     cfg = tiny_config(vocab_size=4096, model_dim=64, compressor=compressor)
     model, rng, matrices = elt.Model(cfg), np.random.default_rng(0), []
-    for weight in elt.split_parameters(model)[0].values():
+    for weight in elt.matrices_of(model).values():
         rows, columns, row_spreads, spreads = (rng.integers(0, 6, n, np.int8) for n in [*weight.shape] * 2)
         deviations = 6 * np.exp2(np.add.outer(row_spreads, spreads - columns) / 4)
         symbols = np.abs(rng.normal(0, deviations)).astype(np.uint8)
         matrices.append(elt.Codes(np.float32([-20]), rows, columns, row_spreads, spreads, symbols))
     blob = elt.pack(model, matrices, cfg, HASH)
-    for ours, theirs in zip(matrices, elt.unpack(*elt.read_payload(blob, HASH))[0], strict=True):
+    for ours, theirs in zip(matrices, elt.unpack(*elt.read_payload(blob))[0], strict=True):
         assert all(map(np.array_equal, ours, theirs))
     parts = model_byte_breakdown(blob)
     assert 1 <= (parts["embedding"] + parts["attention"] + parts["MLP"]) / ideal_bytes(matrices).sum() < 1.015

@@ -19,8 +19,8 @@ from eltkit.finetune.batches import Example, draw
 from eltkit.finetune.grpo import Reinforced, Rollouts, advantages, grpo_terms
 from eltkit.finetune.records import read_pairs, read_problems
 from eltkit.finetune.reward import Problem, Reward, load_verifier, verdict
+from eltkit.finetune.settings import DEFAULTS, tuning_config
 from eltkit.finetune.sft import SFT_SETTABLE, Supervised, encode_pairs
-from eltkit.finetune.tuner import DEFAULTS, tuning_config
 from eltkit.runs import open_run
 from eltkit.sample import GREEDY, complete
 

@@ -24,7 +24,7 @@ ROWS = torch.randint(1, 20, (3, 11), generator=torch.Generator().manual_seed(0))
 
 def objective(model, cfg, few=3, depth=2, lam=0.3, rows=ROWS):
     weights = [torch.full((count, 1), 1 / (count * 10), device=rows.device) for count in (3, few)]
-    return elt.Objective(model, cfg)(rows, *weights, cfg.l_max, depth, torch.tensor(lam, device=rows.device))
+    return elt.Objective(model, cfg)(elt.Batch(rows, *weights), elt.Plan(cfg.l_max, depth, lam))
 
 
 def plain_loss(model, cfg, few, depth, lam):

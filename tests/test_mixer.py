@@ -4,6 +4,7 @@ import ctypes
 import json
 import math
 import os
+import re
 import subprocess
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -239,6 +240,7 @@ static void *read_file(const char *name, size_t *size) {
 int main(void) {
     size_t size;
     Settings *settings = read_file("settings", &size);
+    settings->starts = read_file("starts", &size), settings->bytes = read_file("pieces", &size);
     Evidence *evidence = read_file("evidence", &size);
     int32_t *targets = read_file("targets", &size), count = size / 4, *lengths = malloc(size);
     size = mixer_bytes + settings->memory_bytes;
@@ -259,7 +261,7 @@ PPM_PROBE = r"""
 void probe(int order, const uint8_t *text, int length, const uint32_t *heads, const int *lengths, float *probs) {
     static Ppm ppm;
     memset(&ppm, 0, sizeof ppm);
-    EACH(k, MAX_ORDER + 1) ppm.hashes[k] = extend(k, 0);
+    EACH(k, MAX_PPM_ORDER + 1) ppm.hashes[k] = extend(k, 0);
     EACH(i, length) ppm_update(&ppm, order, text[i]);
     ppm_predict(&ppm, order, heads, lengths, probs);
 }
@@ -281,8 +283,8 @@ def test_the_ppm_is_method_d(tmp_path):
         ppm, probs = PlainPpm(order), np.zeros(16, np.float32)
         for at, byte in enumerate(text):
             ppm.learn(text[:at], byte)
-        arrays = elt.c_array(heads, np.uint32), elt.c_array(lengths, np.int32), elt.c_array(probs, np.float32)
-        library.probe(order, text, len(text), *arrays)
+        arrays = np.array(heads, np.uint32), np.array(lengths, np.int32), probs
+        library.probe(order, text, len(text), *map(np.ctypeslib.as_ctypes, arrays))
         steps = (
             [ppm.blended_method_d(text + piece[:at], byte) for at, byte in enumerate(piece)] for piece in candidates
         )
@@ -310,7 +312,8 @@ def test_the_c_runs_clean_under_the_sanitizers(sanitized, tmp_path, stream):
     proposal = mixer.propose(tokens[1:])
     proposed = torch.from_numpy(proposal.tokens).long()
     evidence = elt.network_evidence(network(tokens), proposed, torch.from_numpy(tokens[1:])).numpy()
-    for name, data in dict(settings=mixer.settings, evidence=evidence, targets=proposal.targets).items():
+    spelling = dict(starts=np.cumsum([0, *map(len, PIECES)]), pieces=b"".join(PIECES) + bytes(3))
+    for name, data in dict(spelling, settings=mixer.settings, evidence=evidence, targets=proposal.targets).items():
         (tmp_path / name).write_bytes(bytes(data))
     env = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}  # the mixer allocates nothing, and the harness frees nothing
     done = subprocess.run([sanitized], cwd=tmp_path, env=env, capture_output=True, text=True)
@@ -320,10 +323,9 @@ def test_the_c_runs_clean_under_the_sanitizers(sanitized, tmp_path, stream):
 
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch):
-    """The uncached builder, an empty cache and a small source, which compiles at once."""
+    """An empty cache, and a builder of a small source, which compiles at once."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(elt, "MIXER_SOURCE", "int answer(void) { return 42; }")
-    return elt.mixer_library.__wrapped__
+    return lambda answer=42: elt.compile_c(f"int answer(void) {{ return {answer}; }}", "-O1", "")
 
 
 def test_builds_at_the_same_time_leave_one_whole_library(own_cache, tmp_path):
@@ -333,10 +335,15 @@ def test_builds_at_the_same_time_leave_one_whole_library(own_cache, tmp_path):
     assert (tmp_path / "train_elt").stat().st_mode & 0o077 == 0
 
 
-def test_a_changed_source_is_built_again(own_cache, monkeypatch):
+def test_a_changed_source_is_built_again(own_cache):
     assert own_cache().answer() == 42
-    monkeypatch.setattr(elt, "MIXER_SOURCE", "int answer(void) { return 43; }")
-    assert own_cache().answer() == 43
+    assert own_cache(43).answer() == 43
+
+
+@pytest.mark.parametrize("size", ["BUCKETS_BYTES", "EVIDENCE", "SETTINGS_BYTES "])
+def test_the_c_does_not_compile_if_python_gives_another_size(size, tmp_path):
+    with pytest.raises(AssertionError, match="static.assert"):
+        compile_c(re.sub(f"{size}= ?", f"{size}=1", elt.MIXER_SOURCE), tmp_path / "none", "-fsyntax-only")
 
 
 def test_a_cache_that_others_can_write_is_refused(own_cache, tmp_path):

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import quick_compiler
+from harness import before, quick_compiler
 from support import EVERY_PIECE, random_model, tiny_config
 from torch.testing import assert_close
 
@@ -44,9 +44,9 @@ def sibling(model, **fields):
 
 def plain_attention(q, k, v, tokens, window, isolated):
     """One query at a time. All are [B, T, H, head]."""
-    y, groups = torch.empty_like(q), q.size(2) // k.size(2)
+    y, groups, tokens = torch.empty_like(q), q.size(2) // k.size(2), tokens.tolist()
     for row, t in itertools.product(range(q.size(0)), range(q.size(1))):
-        opened = max([0] + [i for i in range(t + 1) if isolated and tokens[row, i] == BOS])
+        opened = max([0] + [i for i in range(t + 1) if isolated and tokens[row][i] == BOS])
         seen = slice(max(t - window + 1, opened), t + 1)
         for head in range(q.size(2)):
             weights = (k[row, seen, head // groups] @ q[row, t, head] / q.size(3) ** 0.5).softmax(0)
@@ -54,11 +54,15 @@ def plain_attention(q, k, v, tokens, window, isolated):
     return y
 
 
-@pytest.mark.parametrize("length, window", [(1, 4), (7, 1), (7, 2), (7, 7), (7, 9), (6, 5), (9, 8), (24, 8), (23, 5)])
+SMALL_BANDS = [(1, 4), (7, 1), (7, 2), (7, 7), (7, 9), (6, 5), (9, 8), (24, 8), (23, 5)]
+FUSED_BANDS = [(520, 600), (530, 400)]  # a CPU takes the fused kernel above 512 keys: one block, and several
+
+
+@pytest.mark.parametrize("length, window", SMALL_BANDS + FUSED_BANDS)
 @pytest.mark.parametrize("isolated", [False, True])
-@pytest.mark.parametrize("compiling", [False, True])
-def test_banded_attention_equals_the_plain_one(length, window, isolated, compiling, monkeypatch):
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiling)  # it picks the kernel
+def test_banded_attention_equals_the_plain_one(length, window, isolated, monkeypatch):
+    fused_calls = []
+    before(F, "scaled_dot_product_attention", lambda *_: fused_calls.append(1), monkeypatch.setattr)
     torch.manual_seed(length)
     tokens, (q, k, v) = text(2, length), (torch.randn(2, length, heads, 8) for heads in (4, 2, 2))
     shape = tiny_config(**PLAIN | dict(doc_attention=isolated, attn_window=window, short_layers=(0,), short_window=3))
@@ -66,6 +70,7 @@ def test_banded_attention_equals_the_plain_one(length, window, isolated, compili
         assert_close(
             elt.Context(shape, tokens).attend(q, k, v, short), plain_attention(q, k, v, tokens, width, isolated)
         )
+    assert len(fused_calls) == ((length, window) in FUSED_BANDS)
 
 
 @pytest.mark.parametrize("isolated", [False, True])

@@ -13,6 +13,7 @@ from support import EVERY_PIECE, random_model, run_tiny, tiny_config, tiny_env
 import train_elt as elt
 from eltkit.bench.quant import batches, divergence_nats, float_model
 from eltkit.cli import dispatch
+from eltkit.runs import stored_config
 
 WORLD, HASH = elt.World(), elt.sha256(b"a tokenizer")
 RECIPES = "fisher", "rowwise"
@@ -35,7 +36,12 @@ def random_matrix(rows, columns, seed=0, **fields):
     layer = elt.Linear(columns, rows)
     x, g = (torch.randn(400, n) @ (torch.randn(n, n) / n**0.5 + torch.eye(n)) for n in (columns, rows))
     bands = elt.in_bands(g).transpose(0, 1)
-    return elt.Matrix(layer, x.T @ x, bands.mT @ bands, tiny_config(**fields)), layer.weight.detach(), x.T @ x, g.T @ g
+    return (
+        elt.Matrix(layer, elt.Curvature(x.T @ x, bands.mT @ bands), tiny_config(**fields)),
+        layer.weight.detach(),
+        x.T @ x,
+        g.T @ g,
+    )
 
 
 def shift_for(matrix, bits):
@@ -62,7 +68,9 @@ def test_rowwise_is_textbook_gptq_in_activation_order_across_tiles():
     _, weight, hessian, _ = random_matrix(3, 150)
     layer = elt.Linear(150, 3).requires_grad_(False)
     layer.weight.copy_(weight)
-    matrix = elt.Matrix(layer, hessian, torch.zeros(1, elt.TILE, elt.TILE), tiny_config(quant_recipe="rowwise"))
+    matrix = elt.Matrix(
+        layer, elt.Curvature(hessian, torch.zeros(1, elt.TILE, elt.TILE)), tiny_config(quant_recipe="rowwise")
+    )
     [codes] = elt.quantize([matrix], 0.0, False)
     steps, order = elt.steps_of(*codes[:3]), hessian.diag().argsort(descending=True).tolist()
     published = 12.85 * weight.std(1, keepdim=True).numpy() / 31
@@ -158,7 +166,7 @@ def test_calibration_sees_the_shallow_exits_and_the_scored_one():
 
 
 def test_fisher_loses_less_than_rowwise_at_every_exit_of_a_trained_model(tiny_run):
-    model, cfg = float_model(tiny_run), elt.read_config(tiny_run)
+    model, cfg = float_model(tiny_run), stored_config(tiny_run)
     corpus, cap = elt.load_corpus(cfg), sum(p.numel() for p in model.parameters()) // 2
     rows, divergences = batches(corpus.train, cfg, 4096, WORLD.device), []
     for recipe in (dataclasses.replace(cfg, quant_recipe=recipe) for recipe in RECIPES):
@@ -205,8 +213,8 @@ def test_a_loose_cap_fills_the_integer_range_and_every_piece_survives(recipe):
     for name, weight in model.state_dict().items():
         assert torch.equal(weight, before[name]), f"export changed {name}"
         assert (loaded.state_dict()[name] - weight).norm() < 0.15 * weight.norm(), name
-    matrices = elt.unpack(*elt.read_payload(blob, HASH))[0]
-    for name, codes in zip(elt.split_parameters(model)[0], matrices, strict=True):
+    matrices = elt.unpack(*elt.read_payload(blob))[0]
+    for name, codes in zip(elt.matrices_of(model), matrices, strict=True):
         values = 256 if name in ("embed", "bigram") else 64
         assert 0.75 * values < codes.symbols.max() < values
 

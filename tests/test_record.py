@@ -24,7 +24,7 @@ from eltkit.records import data as record_data
 from eltkit.records import leaderboard, pages, reproduce, verify
 from eltkit.records import record as recorder
 from eltkit.records.submission import headline
-from eltkit.runs import SCRIPT, read_submission
+from eltkit.runs import SCRIPT, read_submission, stored_config
 
 NOTE = "# <script>*bold*</script> | [link](x)"
 COMMAND = "record", "tiny", "ITERATIONS=6", "--seeds", "5,3", "--note", NOTE
@@ -353,7 +353,7 @@ def test_a_folders_name_does_not_make_it_fineweb(data, tmp_path, monkeypatch):
 def test_reproduce_replays_the_schedule(record, tmp_path):
     status, output = elt_command("reproduce", record, "--seed", 3, "--runs", tmp_path)
     assert status == 0 and "reproduced: the same model.elt, byte for byte" in output, output
-    assert elt.read_config(next(tmp_path.glob("*/seed3"))).replay == str(record.resolve() / "schedule_seed3.json")
+    assert stored_config(next(tmp_path.glob("*/seed3"))).replay == str(record.resolve() / "schedule_seed3.json")
 
 
 def test_reproduce_checks_the_data_first(record, longer_split):

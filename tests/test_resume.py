@@ -9,7 +9,7 @@ import os
 import pickle
 import shutil
 import signal
-from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,7 +120,9 @@ def test_a_crash_before_each_file_appears_loses_nothing(tmp_path, data, undistur
 def test_checkpoints_roll_by_training_time_and_clear_away_half_written_ones(tmp_path, data, monkeypatch):
     Clock(100, patch=monkeypatch.setattr)
     (tmp_path / "checkpoint_000000001.ckpt.partial").touch()
+    (mine := tmp_path / "checkpoint_000000002_keep.ckpt").touch()
     trained(tmp_path, data, ITERATIONS=13)
+    mine.unlink()  # it is the user's, so it is still there
     assert [row["step"] for row in metrics(tmp_path, "checkpoint")] == [3, 6, 9, 12, 13]
     assert checkpoints(tmp_path) == [9, 12, 13]
 
@@ -141,11 +143,11 @@ def test_sigterm_in_training_saves_the_step_in_progress(tmp_path, data, undistur
     assert fingerprint(folder) == fingerprint(undisturbed)
 
 
-@pytest.mark.parametrize("phase, skipped", [("export", "backward"), ("scoring", "calibrate")])
+@pytest.mark.parametrize("phase, skipped", [("export", "learn"), ("scoring", "calibrate")])
 def test_sigterm_after_training_loses_no_finished_work(phase, skipped, tmp_path, data, undisturbed, monkeypatch):
     folder = tmp_path / "run"
     assert run_forked(folder, data, setup=survive.Tripwire(phase, 20, signal.SIGTERM))[0] == [-signal.SIGTERM]
-    monkeypatch.delattr(elt.Trainer, skipped)
+    monkeypatch.delattr(elt.Pretrainer, skipped)
     result = run_small(folder, data, RESUME=1)
     assert fingerprint(folder) == fingerprint(undisturbed) and result["steps"] == 6
 
@@ -297,8 +299,8 @@ def test_a_second_run_with_the_id_of_a_live_one_is_refused(resume, tmp_path, dat
     monkeypatch.chdir(tmp_path)
     env = small_env("", data, RUN_ID="same")
     cfg, _, hashes = elt.prepare(env, elt.World())
-    with ExitStack() as held, pytest.raises(elt.UserError, match="OUT_DIR=runs/same holds a live run"):
-        elt.claim_folder(cfg, hashes, env, held)
+    live = elt.RunFolder(Path("runs/same"), elt.World()).claimed(cfg, hashes, "result.json")
+    with live, pytest.raises(elt.UserError, match="OUT_DIR=runs/same holds a live run"):
         run_small("", data, RUN_ID="same", RESUME=resume)
 
 

@@ -44,13 +44,13 @@ def test_a_run_reports_in_the_challenges_formats(tiny_run):
 
 
 def test_a_short_run_learns_and_its_average_is_about_as_good_as_its_live_weights(tmp_path, data):
-    trainer, validation = small_trainer(tmp_path, data, ITERATIONS=20, EMA_DECAY=0.9965)
+    trainer = small_trainer(tmp_path, data, ITERATIONS=20, EMA_DECAY=0.9965)
 
     def loss(model):
-        return validation.network(model, validation.windows, 3)[0].loss
+        return trainer.validation.network(model, trainer.validation.windows, 3).loss
 
     first = loss(trainer.model)
-    trainer.run(validation)
+    trainer.train()
     live = loss(trainer.model)
     assert first - live > 0.5 and abs(loss(trainer.optimizer.average) - live) < 0.05 * (first - live)
 
@@ -58,13 +58,13 @@ def test_a_short_run_learns_and_its_average_is_about_as_good_as_its_live_weights
 @pytest.mark.parametrize("limit, pass_seconds", [(5, 0.2), (1, 0.2), (1, 0.7), (600, 25)])
 def test_a_timed_run_warms_down_and_calibrates_inside_its_limit(limit, pass_seconds, tmp_path, data, monkeypatch):
     clock = Clock(pass_seconds, limit / 50, monkeypatch.setattr)
-    trainer, validation = small_trainer(tmp_path, data, **TIMED, MAX_WALLCLOCK_SECONDS=limit)
-    starts = []
-    before(trainer, "train", lambda _: starts.append(clock.now))
-    trainer.run(validation)
+    trainer = small_trainer(tmp_path, data, **TIMED, MAX_WALLCLOCK_SECONDS=limit)
+    trainer.warm_up()
+    started = clock.now
+    trainer.train()
     trainer.calibrate()
-    assert limit * 0.9 - pass_seconds < clock.now - starts[0] <= limit
-    assert trainer.schedule.seconds == pytest.approx(clock.now - starts[0], abs=1e-3)
+    assert limit * 0.9 - pass_seconds < clock.now - started <= limit
+    assert trainer.schedule.seconds == pytest.approx(clock.now - started, abs=1e-3)
     rates = [row["lr_scale"] for row in metrics(tmp_path, "step")]
     assert rates == sorted(rates, reverse=True) and rates[-1] == 0.01
     assert rates[0] == 1 or len(rates) < 5
@@ -119,21 +119,21 @@ def test_looping_starts_late_and_lambda_falls_from_there(tmp_path, data):
     "knobs, depths", [(dict(L_MIN=2, L_MAX=5), [2, 3, 4]), (dict(L_MIN=3), [0]), (dict(ILSD_WEIGHT=0), [0])]
 )
 def test_the_students_depth_is_uniform_below_the_teachers(knobs, depths, tmp_path, data):
-    trainer, _ = small_trainer(tmp_path, data, **knobs)
+    trainer = small_trainer(tmp_path, data, **knobs)
     drawn, counts = torch.tensor([trainer.plan(step, 0.5)[1] for step in range(600)]).unique(return_counts=True)
     assert drawn.tolist() == depths and counts.min() > 0.8 * 600 / len(depths)
 
 
 @pytest.mark.parametrize("rows, every", [(1, 8), (5, 2), (7, 3), (16, 8), (6, 1)])
 def test_any_split_into_ranks_and_passes_weighs_each_row_the_same(rows, every, tmp_path, data):
-    trainer, _ = small_trainer(tmp_path, data, ILSD_EVERY=every)
-    step = elt.read_rows(trainer.corpus.train, trainer.cfg.seed, 16, range(3 * rows, 4 * rows), torch.device("cpu"))
+    trainer = small_trainer(tmp_path, data, ILSD_EVERY=every, TRAIN_BATCH_TOKENS=16 * rows)
+    step = elt.read_rows(trainer.text, trainer.cfg.seed, 16, range(3 * rows, 4 * rows), torch.device("cpu"))
     expected = sorted(step.tolist()), sorted(step[::every].tolist())
     for size, trainer.micro_rows in itertools.product([1, 2, 3, 8], [1, 2, 5, 100]):
         passes = []
         for rank in range(size):
             trainer.world = elt.World(rank, size)
-            passes += trainer.passes(3, rows)
+            passes += trainer.batches(3)
         assert len({tuple(tensor.shape for tensor in one) for one in passes}) == 1, "another shape is another graph"
         for role, wanted in enumerate(expected, 1):
             used = [(one[0][i].tolist(), w.item()) for one in passes for i, w in enumerate(one[role]) if w]
@@ -147,8 +147,8 @@ def test_accumulation_gives_the_same_update(tmp_path, data):
 
 
 def test_warming_up_leaves_no_trace(tmp_path, data):
-    cold, validation = small_trainer(tmp_path / "cold", data, ITERATIONS=3)
-    cold.train(validation)
+    cold = small_trainer(tmp_path / "cold", data, ITERATIONS=3)
+    cold.train()
     warm = trained(tmp_path / "warm", data, ITERATIONS=3)
     assert torch.equal(weights(warm), weights(cold))
     assert torch.equal(flat(warm.optimizer.averages), flat(cold.optimizer.averages))
@@ -158,9 +158,12 @@ def test_warming_up_leaves_no_trace(tmp_path, data):
 def test_nothing_compiles_once_the_clock_runs(knobs, tmp_path, data):
     knobs |= dict(ITERATIONS=8, ENABLE_LOOPING_AT=0.3, MICRO_BATCH_TOKENS=48, DOC_ATTENTION=1, NGRAM_HEADS="1,2")
     with quick_compiler():
-        graphs = elt.graphs_compiled()
-        trainer = trained(tmp_path / "compiled", data, **knobs, COMPILE=1)
-        assert elt.graphs_compiled() > graphs and trainer.recompiles == 0
+        trainer = small_trainer(tmp_path / "compiled", data, **knobs, COMPILE=1)
+        at_start = elt.graphs_compiled()
+        trainer.warm_up()
+        when_warm = elt.graphs_compiled()
+        trainer.train()
+        assert at_start < when_warm == elt.graphs_compiled()
     assert {row["student_depth"] for row in metrics(tmp_path / "compiled", "step")} == {0, 1, 2}
     assert_close(weights(trainer), weights(trained(tmp_path / "eager", data, **knobs)), atol=2e-3, rtol=0)
 
@@ -170,6 +173,18 @@ def test_bfloat16_trains_float32_weights_to_about_the_same_score(tmp_path, data)
     assert 0 < abs(rounded["nn_bpb"] - exact["nn_bpb"]) < 0.02
     state = elt.read_checkpoint(tmp_path / "bfloat16")["optimizer"]
     assert {tensor.dtype for tensor in (*state["model"].values(), *state["average"].values())} == {torch.float32}
+
+
+def test_a_row_holds_the_mean_of_each_term_since_the_row_before(tmp_path, data):
+    knobs = dict(ITERATIONS=7, ENABLE_LOOPING_AT=0.4)
+    trained(tmp_path / "all", data, **knobs)
+    trained(tmp_path / "few", data, **knobs, TRAIN_LOG_EVERY=4)
+    steps = [row["terms"] for row in metrics(tmp_path / "all", "step")]
+    rows = metrics(tmp_path / "few", "step")
+    assert [(row["step"], row["averaged_steps"]) for row in rows] == [(1, 1), (4, 3), (7, 3)]
+    assert rows[1]["terms"] == steps[3]
+    assert rows[1]["mean_terms"]["teacher"] == pytest.approx(sum(terms["teacher"] for terms in steps[1:4]) / 3)
+    assert rows[1]["mean_terms"]["distill"] == pytest.approx(sum(terms["distill"] for terms in steps[2:4]) / 2)
 
 
 def test_layer_grain_logs_each_weight_by_name(tmp_path, data):

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
             setting = dataclasses.replace(cfg, eval_seq_len=length, eval_stride=stride)
             validation = Validation(setting, corpus, world, Log())
             validation.network(model, dataclasses.replace(validation.windows, targets=1), cfg.loops)  # compiles
-            scores.append(validation.network(model, validation.windows, cfg.loops)[0])
+            scores.append(validation.network(model, validation.windows, cfg.loops))
         strided, carried = scores
         figures = [text for score in scores for text in (f"{score.bpb:.4f}", f"{score.seconds:.1f}")]
         rows.append([length, *figures, f"{strided.seconds / carried.seconds:.1f}×"])

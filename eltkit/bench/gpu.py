@@ -15,7 +15,7 @@ import torch
 
 from eltkit.bench.step import step_seconds, take_step, warm_trainer
 from eltkit.runs import launch, parse_settings
-from train_elt import DATASETS, Linear, Model, Trainer, World, require, write_json
+from train_elt import DATASETS, Linear, Model, Pretrainer, World, require, write_json
 
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}  # dense bfloat16
 CHALLENGE_TARGETS = 47_851_520  # of the CaseOps split
@@ -33,7 +33,7 @@ def flops_per_token(model: Model, loops: int) -> float:
     return 6 * total
 
 
-def attention_kernels(trainer: Trainer) -> list[str]:
+def attention_kernels(trainer: Pretrainer) -> list[str]:
     with torch.profiler.profile() as profile:
         take_step(trainer, 0, 1, 0)
     return sorted({event.key[:100] for event in profile.key_averages() if re.search("attention|flash|fmha", event.key)})

@@ -104,7 +104,7 @@ def gain(args: argparse.Namespace, corpus: Corpus) -> None:
         require(opened.tokenizer.sha256 == tokenizer.sha256, f"{args.run} has another tokenizer than the data")
         windows = elt.Windows.plan(opened.cfg, len(tokens) - 1)
         parts = elt.predictions(opened.model, opened.cfg, tokens, windows, range(len(windows)), opened.cfg.loops)
-        totals = nats_by_part(tokenizer.pieces, tokenizer.bos_id, tokens, (part[1] for part in parts))
+        totals = nats_by_part(tokenizer.pieces, tokenizer.bos_id, tokens, (part.log_probs for part in parts))
     else:
         from eltkit.bench.gpt2 import Gpt2  # transformers is an extra, and slow to import
 
@@ -144,7 +144,8 @@ def speed(args: argparse.Namespace, corpus: Corpus) -> None:
     network = Bigrams(tokens[:STAND_IN_TOKENS], tokenizer.size)
     starts = range(0, len(tokens) - 1, ROUND_TOKENS)
     world = elt.World()
-    memory_before = world.peak_memory_mb(reset=True)
+    world.reset_peak_memory()
+    memory_before = world.peak_memory_mb()
     seconds = cpu_seconds = megabytes = 0.0
     mixer = Mixer(Config(), tokenizer.pieces, tokenizer.bos_id, int(tokens[0]))
     rows = []

@@ -12,26 +12,28 @@ from pathlib import Path
 
 from eltkit.runs import clean_environment, launch_command, parse_settings
 from eltkit.tables import table
-from train_elt import Log, Trainer, World, keep_freed_memory, prepare, require
+from train_elt import Log, Plan, Pretrainer, RunFolder, Validation, World, keep_freed_memory, prepare, require
 
 
-def warm_trainer(knobs: Mapping[str, str], world: World) -> Trainer:
+def warm_trainer(knobs: Mapping[str, str], world: World) -> Pretrainer:
     require(not knobs.get("ARTIFACT"), "ARTIFACT takes no training step: unset it")
     cfg, corpus, _ = prepare(knobs, world)
-    trainer = Trainer(cfg, corpus, world, Log(), Path())  # it saves nothing, since it is never told to train
+    folder = RunFolder(Path(), world)  # it saves nothing, since it is never told to train
+    folder.log = Log()
+    trainer = Pretrainer(cfg, folder, corpus, Validation(cfg, corpus, world, folder.log))
     trainer.warm_up()
     return trainer
 
 
-def take_step(trainer: Trainer, step: int, loops: int, depth: int) -> float:
+def take_step(trainer: Pretrainer, step: int, loops: int, depth: int) -> float:
     """The seconds of one whole step: reading rows, both passes, the optimizers and the average."""
-    started, rows = trainer.world.now(), trainer.schedule.batch_tokens // trainer.cfg.train_seq_len
-    trainer.backward(list(trainer.passes(step, rows)), loops, depth, 0.5)
+    started = trainer.world.now()
+    trainer.backward(trainer.batches(step), Plan(loops, depth, 0.5))
     trainer.optimizer.step(step, 0.5)
     return trainer.world.now() - started
 
 
-def step_seconds(trainer: Trainer, repeats: int) -> dict[str, float]:
+def step_seconds(trainer: Pretrainer, repeats: int) -> dict[str, float]:
     """The median for each kind of step. The kinds take turns, so that a drift in the machine's speed reaches all."""
     times: dict[str, list[float]] = {}
     for step in range(repeats):

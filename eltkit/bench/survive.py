@@ -30,14 +30,14 @@ from eltkit import tables
 from eltkit.bench.forks import PATIENCE_SECONDS, forked, statuses
 from eltkit.runs import SCRIPT, clean_environment, launch_command, parse_settings
 from eltkit.runs.folder import read_run
-from train_elt import Trainer, read_checkpoint, require, sha256
+from train_elt import Pretrainer, read_checkpoint, require, sha256
 
 SETTINGS = dict(PRESET="tiny", CHECKPOINT_SECONDS="1e-9", VAL_MAX_TOKENS="1000")  # a checkpoint after every step
 PHASES = {
-    Trainer.warm_up.__code__: "warm-up",
-    Trainer.train.__code__: "training",
-    Trainer.save.__code__: "checkpoint",
-    Trainer.calibrate.__code__: "export",
+    Pretrainer.warm_up.__code__: "warm-up",
+    Pretrainer.train.__code__: "training",
+    Pretrainer.save.__code__: "checkpoint",
+    Pretrainer.calibrate.__code__: "export",
     train_elt.export_model.__code__: "export",
     train_elt.write_file.__code__: "other writes",
     train_elt.score_artifact.__code__: "scoring",

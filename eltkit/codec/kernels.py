@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
-import shlex
-import subprocess
-import tempfile
 from collections.abc import Callable
 
-from train_elt import UserError
+from train_elt import compile_c
 
 ELEMENTWISE = {
     "add": "A + B",
@@ -91,17 +87,7 @@ void replay(const Instruction *op, int64_t count, int64_t position, int64_t dept
 
 @functools.cache
 def replayer() -> Callable[..., None]:
-    compiler = os.environ.get("CC") or "cc"
-    native = ["-march=native"] if os.uname().machine == "x86_64" else []
-    with tempfile.TemporaryDirectory() as folder:
-        flags = ["-O3", "-fopenmp-simd", "-fno-math-errno", "-fPIC", "-shared", *native, "-o", f"{folder}/step.so"]
-        try:
-            command = [*shlex.split(compiler), *flags, "-x", "c", "-", "-lm"]
-            subprocess.run(command, input=SOURCE, text=True, capture_output=True, check=True)
-            replay = ctypes.CDLL(f"{folder}/step.so").replay
-        except (OSError, ValueError, subprocess.CalledProcessError) as error:
-            cause = getattr(error, "stderr", "").strip()[-500:] or error
-            raise UserError(f"this needs a C compiler, and CC={compiler} failed: {cause}") from None
+    replay = compile_c(SOURCE, "-O3 -fopenmp-simd -fno-math-errno", "Install gcc or clang, or name one in CC.").replay
     replay.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64]
     replay.restype = None
     return replay

@@ -14,8 +14,8 @@ from eltkit.arguments import add_number, at_least
 from eltkit.finetune.grpo import Reinforced, Rollouts
 from eltkit.finetune.records import read_pairs, read_problems
 from eltkit.finetune.reward import Problem, Reward, load_verifier
+from eltkit.finetune.settings import SETTABLE, tuning_config
 from eltkit.finetune.sft import SFT_SETTABLE, Supervised
-from eltkit.finetune.tuner import SETTABLE, tuning_config
 from eltkit.runs import Run, open_run, parse_settings
 from train_elt import Config, require
 

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from eltkit.finetune.batches import Batch, Example, draw
 from eltkit.finetune.reward import Problem, Reward
-from eltkit.finetune.tuner import Step, Tuner
+from eltkit.finetune.tuner import Tuner
 from eltkit.runs import Run
 from eltkit.sample import Sampling, generate, prompt_tokens
-from train_elt import Config, Model, sha256, token_nats
+from train_elt import Config, Model, Step, UserError, add_terms, sha256, token_nats
 
 STD_FLOOR = 1e-4
 SILENT_STEPS = 20  # steps without a difference in correctness inside any group, before a warning
@@ -43,9 +43,12 @@ def advantages(rewards: Tensor) -> Tensor:
 
 def grpo_terms(new: Tensor, old: Tensor, reference: Tensor, advantage: Tensor, plan: Rollouts) -> dict[str, Tensor]:
     """Terms [B, T] from log-probabilities [B, T] under three policies, and each row's advantage [B, 1]."""
-    ratio, gap = (new - old).exp(), reference - new
-    plain, bounded = ratio * advantage, ratio.clamp(1 - plan.clip, 1 + plan.clip) * advantage
-    policy, kl = -torch.minimum(plain, bounded), gap.expm1() - gap
+    ratio = (new - old).exp()
+    plain = ratio * advantage
+    bounded = ratio.clamp(1 - plan.clip, 1 + plan.clip) * advantage
+    policy = -torch.minimum(plain, bounded)
+    gap = reference - new
+    kl = gap.expm1() - gap
     return {"loss": policy + plan.kl_weight * kl, "policy": policy, "kl": kl, "clipped": (bounded < plain).float()}
 
 
@@ -53,7 +56,10 @@ class Reinforced(Tuner):
     def __init__(self, base: Run, cfg: Config, problems: Sequence[Problem], reward: Reward, plan: Rollouts) -> None:
         data = sha256(json.dumps([problem[1:] for problem in problems]).encode())
         super().__init__(base, cfg, method="grpo", data=data, **dataclasses.asdict(plan), **reward.settings())
-        self.problems, self.reward, self.rollouts, self.silent_steps = problems, reward, plan, 0
+        self.problems = problems
+        self.reward = reward
+        self.rollouts = plan
+        self.silent_steps = 0
         self.prompts = [prompt_tokens(base.tokenizer, problem.prompt) for problem in problems]
         self.reference = copy.deepcopy(self.model).requires_grad_(False)  # taken before any checkpoint is restored
 
@@ -69,9 +75,14 @@ class Reinforced(Tuner):
         prompts = [self.prompts[number] for number in numbers]
         generator = torch.Generator().manual_seed(int(np.random.default_rng([seed, step, 2]).integers(2**63)))
         responses = generate(
-            self.model, prompts, self.reward.max_tokens, loops=self.rollouts.loops,
-            sampling=Sampling(self.rollouts.temperature), generator=generator, stop=self.cfg.bos_id,
-        )  # fmt: skip
+            self.model,
+            prompts,
+            self.reward.max_tokens,
+            loops=self.rollouts.loops,
+            sampling=Sampling(self.rollouts.temperature),
+            generator=generator,
+            stop=self.cfg.bos_id,
+        )
         return numbers, list(map(Example, prompts, responses))
 
     def calibration_examples(self, number: int) -> list[Example]:
@@ -84,8 +95,10 @@ class Reinforced(Tuner):
 
     def improve(self, examples: list[Example], advantage: Tensor, step: int, progress: float) -> dict[str, Tensor]:
         """Update on some rollouts, and return the last update's terms: means over a response, then over responses."""
-        plan, batches = self.rollouts, list(self.batches(examples))
-        references, olds = [self.log_probs(self.reference, batch) for batch in batches], []
+        plan = self.rollouts
+        batches = list(self.batches(examples))
+        references = [self.log_probs(self.reference, batch) for batch in batches]
+        olds = []
         for update in range(plan.updates):
             totals: dict[str, Tensor] = {}
             for number, batch in enumerate(batches):
@@ -96,28 +109,46 @@ class Reinforced(Tuner):
                 weights = batch.mask / batch.mask.sum(1, keepdim=True) / len(examples)
                 sums = {name: (term * weights).sum() for name, term in terms.items()}
                 sums["loss"].backward()
-                totals = {name: totals.get(name, 0) + total.detach() for name, total in sums.items()}
+                totals = add_terms(totals, sums)
             totals["grad_norm"] = self.optimizer.step(step * plan.updates + update, progress)
         return totals
 
-    def learn(self, step: int, progress: float) -> Step:
-        numbers, examples = self.sample(self.cfg.seed, step, self.rollouts.group)
-        marks = [
-            self.reward.mark(self.base.tokenizer, self.problems[number], example.response)
-            for number, example in zip(numbers, examples, strict=True)
-        ]
-        rewards, correct, formatted = torch.tensor(marks, dtype=torch.float64).T.unflatten(1, (-1, self.rollouts.group))
+    def mark(self, numbers: Sequence[int], examples: Sequence[Example]) -> Tensor:
+        """[3, prompts, group]: each rollout's reward, whether it is correct, and whether it has the format."""
+        try:
+            marks = [
+                self.reward.mark(self.base.tokenizer, self.problems[number], example.response)
+                for number, example in zip(numbers, examples, strict=True)
+            ]
+        except UserError as error:  # a fault in the user's verifier must not cost the steps so far
+            self.save()
+            raise UserError(f"{error}; once that is mended, {self.how_to_resume()}") from None
+        return torch.tensor(marks, dtype=torch.float64).T.unflatten(1, (-1, self.rollouts.group))
+
+    def warn_if_nothing_teaches(self, correct: Tensor, formatted: Tensor) -> None:
         self.silent_steps = 0 if (correct != correct[:, :1]).any() else self.silent_steps + 1
         if self.silent_steps == SILENT_STEPS:
-            self.log(f"warning: for {SILENT_STEPS} steps no response was more correct than another in its group, so "
-                     f"only the penalties teach ({correct.mean():.0%} correct, {formatted.mean():.0%} formatted): "
-                     "check --format, --max-tokens and the verifier, or fine-tune with `sft` first")  # fmt: skip
+            self.log(
+                f"warning: for {SILENT_STEPS} steps no response was more correct than another in its group, so "
+                f"only the penalties teach ({correct.mean():.0%} correct, {formatted.mean():.0%} formatted): "
+                "check --format, --max-tokens and the verifier, or fine-tune with `sft` first"
+            )
+
+    def learn(self, step: int, progress: float) -> Step:
+        self.check_finite()  # nothing can be sampled from weights that are not
+        numbers, examples = self.sample(self.cfg.seed, step, self.rollouts.group)
+        rewards, correct, formatted = self.mark(numbers, examples)
+        self.warn_if_nothing_teaches(correct, formatted)
         terms = self.improve(examples, advantages(rewards).flatten().float().to(self.world.device), step, progress)
-        figures = dict(
-            reward=rewards.mean().item(), correct=correct.mean().item(), formatted=formatted.mean().item(),
-            response_tokens=sum(len(e.response) for e in examples) / len(examples), clipped=terms.pop("clipped").item(),
-        )  # fmt: skip
-        loops = self.rollouts.loops or self.cfg.l_max
-        values = dict(grad_norm=terms.pop("grad_norm").item(), loops=loops, rollouts=figures)
+        gradient_norm = terms.pop("grad_norm")
+        figures = {
+            "reward": rewards.mean().item(),
+            "correct": correct.mean().item(),
+            "formatted": formatted.mean().item(),
+            "response_tokens": sum(len(example.response) for example in examples) / len(examples),
+            "clipped": terms.pop("clipped").item(),
+        }
+        values = {"loops": self.rollouts.loops or self.cfg.l_max, "rollouts": figures}
         text = "reward:{reward:.3f} correct:{correct:.3f} formatted:{formatted:.3f} kl:{kl:.4f}"
-        return Step(terms, sum(example.length for example in examples), values, text.format(**figures, **terms))
+        tokens = sum(example.length for example in examples)
+        return Step(terms, gradient_norm, tokens, values, text.format(**figures, **terms))

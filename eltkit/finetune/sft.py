@@ -10,10 +10,11 @@ import torch
 
 from eltkit.finetune.batches import Example, draw, response_text
 from eltkit.finetune.records import Pair
-from eltkit.finetune.tuner import SETTABLE, Step, Tuner
+from eltkit.finetune.settings import SETTABLE
+from eltkit.finetune.tuner import Tuner
 from eltkit.runs import Run
 from eltkit.sample import prompt_tokens
-from train_elt import KNOBS, Config, Tokenizer, sha256, token_nats
+from train_elt import KNOBS, Batch, Config, Step, Tokenizer, sha256, token_nats
 
 SFT_SETTABLE = SETTABLE | {"l_min", "val_loss_every"} | {n for n in KNOBS if n.startswith("ilsd_")} - {"ilsd_every"}
 
@@ -24,10 +25,12 @@ def encode_pairs(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> list[Example]:
     Its response is encoded after it, since most tokenizers add or strip a space at the start of a text. Only where a
     token would span the two is the response encoded alone.
     """
-    joined, apart = tokenizer.encode(list(map("".join, pairs))), tokenizer.encode([response for _, response in pairs])
+    joined = tokenizer.encode([prompt + response for prompt, response in pairs])
+    apart = tokenizer.encode([response for _, response in pairs])
     examples = []
     for (text, _), whole, alone in zip(pairs, joined, apart, strict=True):
-        _, *prompt = opening = prompt_tokens(tokenizer, text)
+        opening = prompt_tokens(tokenizer, text)
+        prompt = opening[1:]  # without BOS
         response = whole[len(prompt) :] if whole[: len(prompt)] == prompt else alone
         examples.append(Example(opening, [*response, tokenizer.bos_id]))
     return examples
@@ -36,8 +39,11 @@ def encode_pairs(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> list[Example]:
 class Supervised(Tuner):
     def __init__(self, base: Run, cfg: Config, pairs: Sequence[Pair], batch: int, held_out: Sequence[Pair] = ()):
         super().__init__(base, cfg, method="sft", data=sha256(json.dumps(pairs).encode()), batch=batch)
-        self.pairs, self.batch, self.held_out_pairs = pairs, batch, held_out
-        self.examples, self.held_out = encode_pairs(base.tokenizer, pairs), encode_pairs(base.tokenizer, held_out)
+        self.batch = batch
+        self.pairs = pairs
+        self.examples = encode_pairs(base.tokenizer, pairs)
+        self.held_out_pairs = held_out
+        self.held_out = encode_pairs(base.tokenizer, held_out)
 
     def notes(self) -> Iterator[str]:
         examples, window = self.examples, self.cfg.window
@@ -59,21 +65,17 @@ class Supervised(Tuner):
     def learn(self, step: int, progress: float) -> Step:
         examples = self.drawn(self.cfg.seed, step)
         targets = sum(len(example.response) for example in examples)
-        loops, depth, lam = self.plan(step, progress)
-        passes = [(rows, mask / targets, mask / targets) for _, rows, mask in self.batches(examples)]
-        terms = self.backward(passes, loops, depth, lam)
-        gradient_norm = self.optimizer.step(step, progress).item()
-        values = dict(grad_norm=gradient_norm, loops=loops, student_depth=depth, ilsd_lambda=lam)
-        return Step(terms, sum(e.length for e in examples), values, f"train_loss:{terms['teacher']:.4f}")
+        batches = [Batch(rows, mask / targets, mask / targets) for _, rows, mask in self.batches(examples)]
+        return self.descend(batches, step, progress, tokens=sum(example.length for example in examples))
 
     @torch.no_grad()
     def validate(self) -> None:
         if not self.held_out:
             return
-        model, step, nats = self.optimizer.average, len(self.schedule.progress), 0.0
+        model = self.optimizer.average
+        nats = 0.0
         for _, rows, mask in self.batches(self.held_out):
             nats += (token_nats(model.logits(model(rows[:, :-1])), rows[:, 1:]) * mask).sum().item()
         loss = nats / sum(len(example.response) for example in self.held_out)
         bpb = nats / math.log(2) / max(sum(len(response.encode()) for _, response in self.held_out_pairs), 1)
-        self.log(f"step:{step}/{self.cfg.iterations} val_loss:{loss:.4f} val_bpb:{bpb:.4f}")
-        self.log.metric("validation", step=step, seconds=self.schedule.seconds, bpb=bpb, loss=loss)
+        self.report_validation(loss, bpb)
