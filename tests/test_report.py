@@ -12,6 +12,7 @@ import brotli
 import numpy as np
 import pytest
 
+from eltkit.artifact import model_byte_breakdown
 from eltkit.cli import dispatch
 from eltkit.report import charts, legacy
 from eltkit.report.smoothing import Reading, moving_mean, spread
@@ -119,7 +120,7 @@ def test_a_real_runs_curves_are_its_logged_rows(tiny_run, report):
     drawn = report(tiny_run).charts
     for title, term in {"Teacher's loss": "teacher", "Student's loss": "student", "Distillation": "distill"}.items():
         logged = drawn[title].get("run as logged", drawn[title]["run"])
-        assert logged == [[row["step"], row.get("mean_terms", row["terms"])[term]] for row in steps]
+        assert [loss for _, loss in logged] == [row["mean_terms"][term] for row in steps]
     keys = {"Learning rate": "lr_scale", "λ": "ilsd_lambda", "Gradient norm": "grad_norm", "Memory": "peak_memory_mb"}
     for title, key in keys.items():
         assert drawn[title] == {"run": [[row["step"], row[key]] for row in steps]}
@@ -134,9 +135,12 @@ def test_a_real_runs_result_is_its_result_json(tiny_run, report):
     stages = page.charts["From the float model to the headline"]
     assert stages["float model"] == [f"{result['pre_quant_bpb']:.4f}"]
     assert stages["mixer and cache"] == [f"{result['val_bpb']:.4f}", f"{result['val_bpb'] - result['nn_bpb']:+.4f}"]
-    assert [bpb for _, bpb in page.charts["Quality against depth"]["run"]] == list(result["bpb_by_loops"].values())
+    depths = result["anytime"].values()
+    assert page.charts["Quality against depth"]["run"] == [[row["layers_run"], row["bpb"]] for row in depths]
+    latencies = [[1e6 * row["seconds_per_token"][0], row["bpb"]] for row in depths]
+    assert page.charts["Quality against latency"]["run"] == latencies
     sizes = {name: int(cells[0].replace(",", "")) for name, cells in page.charts["Where the bytes went"].items()}
-    assert sum(sizes.values()) == result["bytes_total"] and {"code", "embedding", "MLP"} <= set(sizes)
+    assert sizes == model_byte_breakdown((tiny_run / "model.elt").read_bytes()) | {"code": result["bytes_code"]}
 
 
 def test_the_page_loads_nothing_else(tiny_run, report):
@@ -190,24 +194,25 @@ def test_the_bytes_are_those_that_the_run_states(tmp_path, report):
     ]
 
 
-def test_latency_is_the_median_timing_between_its_quartiles(tmp_path, report):
+def test_latency_is_the_lower_quartile_with_a_bar_to_the_upper(tmp_path, report):
     anytime = {
         "1": {"bpb": 2.0, "layers_run": 4, "seconds_per_token": [1.0, 2.0, 3.0], "tokens_per_second": 1},
         "2": {"bpb": 1.5, "layers_run": 6, "seconds_per_token": [3.0, 4.0, 9.0], "tokens_per_second": 9},
     }
     page = report(write_run(tmp_path / "a", result={"anytime": anytime, "config": {"l_max": 1}}))
     assert page.charts["Quality against depth"] == {"a": [[4, 2.0], [6, 1.5]]}
-    assert page.charts["Quality against latency"] == {"a": [[2e6, 2.0], [4e6, 1.5]]}
+    assert page.charts["Quality against latency"] == {"a": [[1e6, 2.0], [3e6, 1.5]]}
     whiskers = [re.findall(r"([\d.]+),", tag["d"]) for _, tag in page.tags if tag.get("class") == "whisker"]
     axis = charts.Axis.around([1, 9], charts.LEFT, charts.RIGHT)
     assert np.array(whiskers, float) == pytest.approx(np.vectorize(axis.place)([[1, 3], [3, 9]]), abs=0.011)
-    assert ">L=1<" in page.source and ">L=2, untrained<" in page.source
+    assert ">L=1<" in page.source and ">L=2*<" in page.source and "* an untrained depth" in page.source
 
 
-def test_means_of_many_steps_are_drawn_as_they_are(tmp_path, report):
+def test_means_of_many_steps_are_drawn_unsmoothed_at_their_middle(tmp_path, report):
     numbers = range(100, 3000, 100)
     rows = "".join(step(n, 9.0, mean_terms={"teacher": n % 7}, averaged_steps=100) for n in numbers)
-    assert report(write_run(tmp_path / "a", rows)).charts["Teacher's loss"] == {"a": [[n, n % 7] for n in numbers]}
+    drawn = report(write_run(tmp_path / "a", rows)).charts["Teacher's loss"]
+    assert drawn == {"a": [[n - 49.5, n % 7] for n in numbers]}
 
 
 def test_single_batches_are_smoothed_and_stay_visible(tmp_path, report):

@@ -17,6 +17,8 @@ BOTTOM = 192
 MARGIN = 0.06  # the share of an axis's values that is left free beyond each end
 MOST_POINTS = 600
 OPENING = 0.05  # the share of a loss curve that may lie above its chart
+LABEL_WIDTH = 24
+LABEL_HEIGHT = 11
 LABEL_DISTANCE = 40  # a label is not repeated within this distance
 Point = tuple[float, float]
 
@@ -121,18 +123,22 @@ class Plot:
 
     @property
     def labels(self) -> list[Label]:
-        """The series' labels, but for those that an earlier series has put at nearly the same place."""
+        """The series' labels, but for those that would cover an earlier one, or repeat it close by."""
         placed: list[Label] = []
         for series in self.series:
             for point, text in series.labels.items():
                 label = Label(series.runs[0], text, *self.position(point))
-                if not any(repeats(label, other) for other in placed):
+                if not any(crowds(label, other) for other in placed):
                     placed.append(label)
         return placed
 
 
-def repeats(label: Label, other: Label) -> bool:
-    return label.text == other.text and math.hypot(label.x - other.x, label.y - other.y) < LABEL_DISTANCE
+def crowds(label: Label, other: Label) -> bool:
+    across = abs(label.x - other.x)
+    down = abs(label.y - other.y)
+    overlaps = across < LABEL_WIDTH and down < LABEL_HEIGHT
+    repeats = label.text == other.text and math.hypot(across, down) < LABEL_DISTANCE
+    return overlaps or repeats
 
 
 def thin(points: Sequence[Point]) -> list[Point]:

@@ -1,7 +1,7 @@
-"""Where the bytes went in an artifact whose run did not say, as no run of version 0.1.0 does.
+"""Where the bytes went in an artifact of format 1, for a run that does not state its `model_bytes`.
 
-Opening an artifact takes torch, which a report does not wait for. So this module describes that version's models and
-file by themselves. It is frozen: a change to the script's model or file needs no change here.
+Opening an artifact takes torch, which a report does not wait for. So this module describes version 0.1.0's models
+and file by themselves. It is frozen: a file that the description does not fit is reported in one piece.
 """
 
 from __future__ import annotations

@@ -41,7 +41,12 @@ def scored_depths(run: History) -> list[tuple[int, Row]]:
 
 
 def depth_label(run: History, loops: int) -> str:
-    return f"L={loops}, untrained" if loops > run.config.get("l_max", loops) else f"L={loops}"
+    return f"L={loops}*" if loops > run.config.get("l_max", loops) else f"L={loops}"
+
+
+def with_footnote(caption: str, series: Sequence[Series]) -> str:
+    has_star = any(label.endswith("*") for each in series for label in each.labels.values())
+    return f"{caption}; * an untrained depth" if has_star else caption
 
 
 def layers_run(config: Row, loops: int) -> int | None:
@@ -61,11 +66,16 @@ def quality_against_depth(runs: Sequence[History]) -> Plot | None:
             if layers := row.get("layers_run") or layers_run(run.config, loops):
                 labels[layers, row["bpb"]] = depth_label(run, loops)
         series.append(Series([number], list(labels), style="marked", labels=labels))
-    return plot("Quality against depth", "bits per byte, network alone", "layers run for a token", series)
+    caption = with_footnote("bits per byte, network alone", series)
+    return plot("Quality against depth", caption, "layers run for a token", series)
 
 
 def quality_against_latency(runs: Sequence[History]) -> Plot | None:
-    """Only for runs that timed their depths in turn. One timing of each, as in `tokens_per_second`, is mostly noise."""
+    """Only for runs that timed their depths in turn. Version 0.1.0 timed each once, which is mostly noise.
+
+    A point is the lower quartile, since other work on the machine only ever adds time. The median jumps when the
+    machine is busy for about half of the batches.
+    """
     series = []
     for number, run in enumerate(runs):
         labels = {}
@@ -73,12 +83,12 @@ def quality_against_latency(runs: Sequence[History]) -> Plot | None:
         for loops, row in scored_depths(run):
             quartiles = row.get("seconds_per_token")
             if quartiles and all(map(finite, quartiles)):
-                lower, median, upper = ((seconds * MICROSECONDS, row["bpb"]) for seconds in quartiles)
-                labels[median] = depth_label(run, loops)
+                lower, _, upper = ((seconds * MICROSECONDS, row["bpb"]) for seconds in quartiles)
+                labels[lower] = depth_label(run, loops)
                 whiskers.append((lower, upper))
         series.append(Series([number], list(labels), style="marked", labels=labels, whiskers=whiskers))
-    caption = "bits per byte; a bar spans the middle half of the timings"
-    return plot("Quality against latency", caption, "microseconds a token, in batches", series)
+    caption = "bits per byte; dot and bar: lower to upper quartile"
+    return plot("Quality against latency", with_footnote(caption, series), "microseconds a token, in batches", series)
 
 
 def byte_shares(runs: Sequence[History]) -> Bars | None:

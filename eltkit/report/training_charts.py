@@ -48,12 +48,22 @@ def keys_in(runs: Runs, table: str) -> list[str]:
 
 
 def readings_of(run: History, x: str, term: str) -> list[Reading]:
-    """A term's means since each row before. Version 0.1.0 logged only the last batch."""
+    """A term's means since each row before. Version 0.1.0 logged only the last batch.
+
+    A mean is placed at the middle of its steps. At their end, a run that logs seldom would seem to lag.
+    """
     readings = []
+    previous_x = 0
     for row in run.rows["step"]:
+        if x not in row or "step" not in row:
+            continue
         terms = row.get("mean_terms") or row.get("terms", {})
-        if term in terms and x in row and "step" in row:
-            readings.append(Reading(row["step"], row[x], terms[term], batches=row.get("averaged_steps") or 1))
+        batches = row.get("averaged_steps") or 1
+        step_width = (row[x] - previous_x) / batches
+        middle = row[x] if batches == 1 else row[x] - step_width * (batches - 1) / 2
+        if term in terms:
+            readings.append(Reading(row["step"], middle, terms[term], batches))
+        previous_x = row[x]
     return readings
 
 
