@@ -1,5 +1,6 @@
 """The benchmarks of training and scoring, for real, at the tiny size."""
 
+import dataclasses
 import json
 import re
 import shutil
@@ -15,6 +16,7 @@ pytest.importorskip("scipy")
 
 import train_elt as elt
 from eltkit.bench import ablate, gpu
+from eltkit.bench.step import warm_trainer
 from eltkit.cli import dispatch
 from eltkit.runs import clean_environment
 
@@ -62,10 +64,22 @@ def test_gpu_check_rehearses_every_phase(data, tmp_path):
     report, result = (json.loads((tmp_path / name).read_bytes()) for name in ("gpu-check.json", "result.json"))
     assert report["recompiles"] == 0 and report["bytes_total"] == result["bytes_total"]
     assert {"train", "calibration", "export", "eval"} <= report["phase_seconds"].keys()
+    assert report["gradients"]["wrong"] == [] and "embed.weight" in report["gradients"]["errors"]
     steps = report["steps_on_one_device"]
     flops = {name: step["flop_utilisation"] * 1e12 / step["tokens_per_second"] for name, step in steps.items()}
     model = elt.load_model((tmp_path / "model.elt").read_bytes())
     assert (flops["flat"], flops["looped"]) == pytest.approx([gpu.flops_per_token(model, loops) for loops in (1, 3)])
+
+
+@pytest.mark.parametrize("factor", [1.0, 0.0, float("nan")])
+def test_gpu_check_names_a_gradient_that_the_compiler_got_wrong(factor, data, tmp_path, monkeypatch):
+    trainer = warm_trainer(tiny_env(tmp_path, data, PRECISION="bfloat16"), elt.World())
+    trainer.cfg = dataclasses.replace(trainer.cfg, compile=True)
+    monkeypatch.setattr(elt, "compiled", lambda function: function)
+    trainer.model.blocks[1].scales.register_hook(lambda gradient: gradient * (factor if trainer.model.compiles else 1))
+    compared = gpu.compare_gradients(trainer)
+    assert compared["wrong"] == ([] if factor == 1 else ["blocks.1.scales"])
+    assert len(compared["errors"]) == len(list(trainer.model.parameters()))
 
 
 @pytest.mark.parametrize("loops", [1, 3])

@@ -1,6 +1,7 @@
 """Run every phase at the challenge's shape on the GPUs present, and write a JSON report.
 
-It uses FineWeb if `make data` has fetched it. Otherwise it uses the demo corpus, whose score means nothing.
+It also compares compiled gradients with eager ones. It uses FineWeb if `make data` has fetched it, with CaseOps if
+that is there. Otherwise it uses the demo corpus, whose score means nothing.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from eltkit.bench.step import step_seconds, take_step, warm_trainer
 from eltkit.runs import launch, parse_settings
@@ -20,6 +22,11 @@ from train_elt import DATASETS, Linear, Model, Pretrainer, World, require, write
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}  # dense bfloat16
 CHALLENGE_TARGETS = 47_851_520  # of the CaseOps split
 CHALLENGE_GPUS = 8
+KNOBS = dict(PRESET="golf", MAX_WALLCLOCK_SECONDS="40", VAL_MAX_TOKENS="2000000")
+DEMO_KNOBS = dict(DEMO_BYTES="12000000", CASEOPS_ENABLED="1")
+# A compiled gradient may be this far from the reference, or this many times as far as rounding puts the eager one.
+GRADIENT_TOLERANCE = 0.1
+TIMES_ROUNDING = 4
 
 
 def flops_per_token(model: Model, loops: int) -> float:
@@ -39,17 +46,73 @@ def attention_kernels(trainer: Pretrainer) -> list[str]:
     return sorted({event.key[:100] for event in profile.key_averages() if re.search("attention|flash|fmha", event.key)})
 
 
-def one_device(knobs: dict[str, str], peak_tflops: float) -> dict[str, Any]:
+def gradients(trainer: Pretrainer, compiles: bool, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Of one batch, in the last kind of step that the run takes."""
+    model = trainer.model
+    model.compiles = compiles
+    model.dtype = dtype
+    model.recomputes = trainer.cfg.activation_checkpointing or not compiles  # eager, a batch needs far more memory
+    model.zero_grad()
+    trainer.backward(trainer.batches(0)[:1], trainer.plan(0, 1)._replace(lam=0.5))
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+
+
+def relative_errors(found: dict[str, Tensor], reference: dict[str, Tensor]) -> dict[str, float]:
+    """A gradient that is missing counts as zero."""
+    return {
+        name: float((found.get(name, 0) - wanted).norm() / wanted.norm().clamp(min=1e-30))
+        for name, wanted in reference.items()
+    }
+
+
+def compare_gradients(trainer: Pretrainer) -> dict[str, Any]:
+    """Each parameter's compiled and eager gradients against eager float32. This spoils the trainer's model.
+
+    A compiler can leave a gradient unwritten with no error, and training then only ends a little worse.
+    """
+    dtype = trainer.model.dtype
+    with torch.no_grad():
+        for parameter in trainer.model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.02)  # a new model's zeros hide most gradients
+    reference = gradients(trainer, compiles=False, dtype=torch.float32)
+    eager = relative_errors(gradients(trainer, compiles=False, dtype=dtype), reference)
+    compiled = relative_errors(gradients(trainer, compiles=trainer.cfg.compile, dtype=dtype), reference)
+    limits = {name: max(GRADIENT_TOLERANCE, TIMES_ROUNDING * error) for name, error in eager.items()}
+    return dict(
+        wrong=[name for name, error in compiled.items() if not error <= limits[name]],
+        errors={name: dict(compiled=compiled[name], eager=eager[name]) for name in reference},
+    )
+
+
+def one_device(trainer: Pretrainer, peak_tflops: float) -> dict[str, Any]:
     """Each kind of step on the first device alone."""
-    trainer = warm_trainer(knobs, World.join({}))
     steps = {}
     for name, seconds in step_seconds(trainer, 5).items():
         speed = trainer.schedule.batch_tokens / seconds
         flops = speed * flops_per_token(trainer.model, 1 if name == "flat" else trainer.cfg.l_max)
-        steps[name] = dict(
-            tokens_per_second=speed, flop_utilisation=flops / peak_tflops / 1e12 if peak_tflops else None
-        )
+        utilisation = flops / peak_tflops / 1e12 if peak_tflops else None
+        steps[name] = dict(tokens_per_second=speed, flop_utilisation=utilisation)
     return dict(steps_on_one_device=steps, attention_kernels=attention_kernels(trainer))
+
+
+def run_figures(result: dict[str, Any], whole_seconds: float) -> dict[str, Any]:
+    """What the run's result.json says of speed."""
+    phases = {name: result[f"{name}_seconds"] for name in ("train", "calibration", "export", "pre_quant", "eval")}
+    config = result["config"]
+    # The network's share of the headline divides among GPUs, and the mixer's, which runs beside it, does not.
+    network_speed = result["anytime"][str(config["eval_l"] or config["l_max"])]["tokens_per_second"]
+    speed_on_eight = network_speed / result["hardware"]["ranks"] * CHALLENGE_GPUS
+    copied = ("hardware", "versions", "precision", "recompiles", "batch_tokens", "bytes_total")
+    return dict(
+        {name: result[name] for name in copied},
+        tokens_per_second=result["train_tokens"] / (phases["train"] - phases["calibration"]),
+        peak_memory_mb=result["train_peak_memory_mb"],
+        phase_seconds=dict(phases, headline=result["headline_seconds"], whole_run=whole_seconds),
+        projected_seconds_for_the_challenge_split=dict(
+            network_on_eight=CHALLENGE_TARGETS / speed_on_eight,
+            headline_on_these_devices=result["headline_seconds"] * CHALLENGE_TARGETS / result["val_tokens"],
+        ),
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,31 +129,27 @@ def run(args: argparse.Namespace) -> None:
     require(
         gpus or args.cpu, "no CUDA GPU is visible; `elt bench gpu --cpu PRESET=tiny` rehearses the check without one"
     )
-    knobs = {"PRESET": "golf", "MAX_WALLCLOCK_SECONDS": "40", "TARGET_STEPS": "250", "VAL_MAX_TOKENS": "2000000"}
-    if not args.cpu and not (DATASETS / "fineweb10B_sp8192").is_dir():
-        knobs["DEMO_BYTES"] = "12000000"
-    knobs |= parse_settings(args.settings)
+    has_fineweb = any(DATASETS.glob("fineweb10B_sp8192*/*.bin"))  # golf picks the CaseOps variant if it is there
+    given = parse_settings(args.settings)
+    has_data = args.cpu or has_fineweb or "DATA_PATH" in given
+    knobs = KNOBS | ({} if has_data else DEMO_KNOBS) | given
     require("ARTIFACT" not in knobs, "ARTIFACT skips the phases that this checks: unset it")
     started = time.perf_counter()
     result = launch(args.out, knobs, ranks=max(gpus, 1))
-    phases = {name: result[f"{name}_seconds"] for name in ("train", "calibration", "export", "pre_quant", "eval")}
+
+    # The report is written after each part, so that a failure in the next loses none of it.
+    path = args.out / "gpu-check.json"
+    report = run_figures(result, time.perf_counter() - started)
+    write_json(path, report)
     device = result["hardware"]["device"]
     peak = args.peak_tflops or next((tflops for name, tflops in PEAK_TFLOPS.items() if name in device), 0)
-    # The network's share of the headline divides among GPUs, and the mixer's, which runs beside it, does not.
-    network = result["anytime"][str(result["config"]["eval_l"] or result["config"]["l_max"])]["tokens_per_second"]
-    report = {
-        name: result[name] for name in ("hardware", "versions", "precision", "recompiles", "batch_tokens")
-    } | dict(
-        tokens_per_second=result["train_tokens"] / (phases["train"] - phases["calibration"]),
-        peak_memory_mb=result["train_peak_memory_mb"],
-        phase_seconds=phases | dict(headline=result["headline_seconds"], whole_run=time.perf_counter() - started),
-        projected_seconds_for_the_challenge_split=dict(
-            network_on_eight=CHALLENGE_TARGETS / (network / max(gpus, 1) * CHALLENGE_GPUS),
-            headline_on_these_devices=result["headline_seconds"] * CHALLENGE_TARGETS / result["val_tokens"],
-        ),
-        bytes_total=result["bytes_total"],
-    )
-    write_json(path := args.out / "gpu-check.json", report)  # first, so that a failure below loses none of it
-    write_json(path, report | one_device(knobs, peak))
-    print(path.read_text(), f"written to {path}", sep="")
+    trainer = warm_trainer(knobs, World.join({}))
+    report |= one_device(trainer, peak)
+    write_json(path, report)
+    print(path.read_text(), end="")
+    report["gradients"] = compare_gradients(trainer)
+    write_json(path, report)
+    print(f"written to {path}, with the error of each gradient")
+    wrong = report["gradients"]["wrong"]
+    require(not wrong, f"the compiled gradients of {', '.join(wrong)} are wrong: try another torch, or COMPILE=0")
     require(not result["recompiles"], f"{result['recompiles']} graphs were compiled on the clock")
