@@ -1,7 +1,6 @@
 """The rehearsal's counting and arithmetic. The null GPU itself needs a CUDA build of torch: `make gpu-rehearse`."""
 
 import itertools
-import pickle
 
 import numpy as np
 import pytest
@@ -102,10 +101,10 @@ def test_only_plain_steps_are_timed_and_must_not_wait():
     assert "compiled on the clock, first in step 4" in compiling
 
 
-@pytest.mark.parametrize("mixer_scoring, total", [(20, 3 + 50 + 10 + 7), (100, 3 + 100)])
-def test_the_network_divides_among_ranks_and_the_mixer_scores_beside_it(mixer_scoring, total):
-    traffic = 0.04 * projection.TRAFFIC_BYTES_PER_SECOND
-    part = projection.Part(10, 1000, host_seconds=4, gpu_seconds=1, traffic_bytes=traffic, pickling_seconds=0.06)
+@pytest.mark.parametrize("mixer_scoring, total", [(20, 3 + 50 + 10), (100, 3 + 100)])
+def test_the_network_divides_among_ranks_and_the_mixer_works_beside_it(mixer_scoring, total):
+    traffic = 0.1 * projection.TRAFFIC_BYTES_PER_SECOND
+    part = projection.Part(10, 1000, host_seconds=4, gpu_seconds=1, traffic_bytes=traffic)
     mixer = projection.MixerSeconds(proposing=7, scoring=mixer_scoring)
     projected = projection.project({"compiling": 3}, {"headline": part}, "headline", mixer)
     assert projected["total_seconds"] == pytest.approx(total)
@@ -121,12 +120,12 @@ def test_the_mixers_time_is_scaled_to_the_challenges_targets(data, monkeypatch):
 
 
 def test_rank_0_stands_for_all_and_counts_what_the_others_would_send():
-    world = stand_ins.NullWorld(size=8, ranks=8)
-    evidence = [np.zeros(1000, np.float32)]
-    assert world.each(lambda: 5) == [5] * 8 and world.share(16) == slice(0, 2)
+    world = stand_ins.NullWorld(size=8)
+    assert world.each(abs, -5) == [5] * 8 and world.share(16) == slice(0, 2)
     with world.alone():
-        assert world.share(16) == slice(0, 16) and world.gather(evidence) == evidence
-    assert world.size == 8 and world.traffic.bytes == 7 / 8 * len(pickle.dumps(evidence))
+        assert world.share(16) == slice(0, 16)
+        world.sum(world.broadcast(np.zeros(1000, np.float32)))
+    assert world.size == 8 and world.traffic == [4000, 4000]
 
 
 def test_web_pages_keep_all_of_the_text():

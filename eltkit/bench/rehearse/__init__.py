@@ -15,13 +15,13 @@ import tempfile
 import time
 from pathlib import Path
 
+from eltkit.bench.gpu import CHALLENGE_GPUS, DEMO_KNOBS
 from eltkit.bench.rehearse import driver
 from eltkit.bench.rehearse.report import REPORT, summary
 from eltkit.outputs import staged_file
 from eltkit.runs import parse_settings
 from train_elt import require
 
-RANKS = 8
 KNOBS = dict(
     PRESET="golf",
     ITERATIONS="60",  # enough for several steps of every kind
@@ -29,7 +29,6 @@ KNOBS = dict(
     VAL_MAX_TOKENS="384000",
     ORTHO_INIT="0",  # it takes seconds, and no value matters
 )
-DEMO_KNOBS = dict(DEMO_BYTES="12000000", CASEOPS_ENABLED="1")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,8 +51,8 @@ def run_environment(args: argparse.Namespace) -> dict[str, str]:
     given.pop("CUDA_VISIBLE_DEVICES", None)
     require(not (args.steps_only and given.get("ARTIFACT")), "ARTIFACT takes no step: unset it, or drop --steps-only")
     fixed = dict(
-        WORLD_SIZE=str(RANKS),
-        LOCAL_WORLD_SIZE=str(RANKS),
+        WORLD_SIZE=str(CHALLENGE_GPUS),
+        LOCAL_WORLD_SIZE=str(CHALLENGE_GPUS),
         OMP_NUM_THREADS="1",  # as torchrun sets it
         TORCHINDUCTOR_COMPILE_THREADS="1",
         # What was tuned on the null GPU must stay out of a real one's caches.

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 
 from eltkit.bench.gpu import CHALLENGE_GPUS, CHALLENGE_TARGETS
-from train_elt import Config, Mixer, Tokenizer, network_evidence
+from train_elt import PROPOSALS, TARGET_LOG_PROB, Config, Mixer, Tokenizer, network_evidence
 
-TRAFFIC_BYTES_PER_SECOND = 1e9
+TRAFFIC_BYTES_PER_SECOND = 5e9  # the slowest leg is a copy between rank 0's GPU and its host's pageable memory
 MIXER_CHUNK_TOKENS = 2**14
 ASSUMPTIONS = [
-    "The host is as fast as this machine, and each rank has two cores of its own.",
+    "The host is as fast as this machine, and has a core for each rank and two for the mixer.",
     "Each part costs as much for a target as it did here, and divides evenly among the ranks.",
     "A rank takes the longer of its host's time and its GPU's estimated time, since the two overlap.",
     "Compiling takes its CPU seconds, with an empty cache and no help from other cores.",
-    f"Objects pass between ranks at {TRAFFIC_BYTES_PER_SECOND / 1e9:g} GB/s, after pickling, while the GPUs wait.",
-    "The mixer proposes while the GPUs wait, and scores on another thread while they work.",
+    f"Data passes between the mixer and the GPUs at {TRAFFIC_BYTES_PER_SECOND / 1e9:g} GB/s, while these wait.",
+    "The mixer proposes on one thread and scores on another, both beside the network.",
     "The mixer goes on at the speed of the last quarter of the text that it was timed on, with bigrams as the network.",
 ]
 
@@ -35,13 +35,12 @@ class Part:
     host_seconds: float
     gpu_seconds: float
     traffic_bytes: float
-    pickling_seconds: float
 
     def network_seconds(self) -> float:
         return max(self.host_seconds, self.gpu_seconds) * self.challenge_targets / self.targets / CHALLENGE_GPUS
 
     def traffic_seconds(self) -> float:
-        seconds = self.pickling_seconds + self.traffic_bytes / TRAFFIC_BYTES_PER_SECOND
+        seconds = self.traffic_bytes / TRAFFIC_BYTES_PER_SECOND
         return seconds * self.challenge_targets / self.targets
 
 
@@ -50,24 +49,24 @@ class MixerSeconds(NamedTuple):
     scoring: float = 0
 
 
-def evidence_after_each_token(tokens: np.ndarray, mixer: Mixer, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The log-probabilities [V, V] of a text's bigrams, and the mixer's evidence [V, n] from each of their rows."""
+def bigram_network(tokens: np.ndarray, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The log-probabilities [V, V] of a text's bigrams, and each row's evidence [V, EVIDENCE] when none is proposed."""
     counts = np.full((vocab_size, vocab_size), 0.01, np.float32)
     np.add.at(counts, (tokens[:-1], tokens[1:]), 1)
     log_probs = torch.from_numpy(counts).log_().log_softmax(1)
-    nothing = torch.from_numpy(mixer.propose(tokens[:1]).tokens).long().expand(vocab_size, -1)
-    return log_probs.numpy(), network_evidence(log_probs, nothing, nothing[:, 0] * 0).numpy()
+    nothing = torch.zeros(vocab_size, PROPOSALS, dtype=torch.int64)
+    return log_probs.numpy(), network_evidence(log_probs, nothing, nothing[:, 0]).numpy()
 
 
 def time_mixer(cfg: Config, tokenizer: Tokenizer, tokens: np.ndarray) -> MixerSeconds:
     """Run the mixer on a text, and project its two halves to the challenge's split. Its first tokens cost the most."""
     mixer = Mixer(cfg, tokenizer.pieces, tokenizer.bos_id, int(tokens[0]))
-    log_probs, rows = evidence_after_each_token(tokens, mixer, tokenizer.size)
+    log_probs, rows = bigram_network(tokens, tokenizer.size)
     length = min(MIXER_CHUNK_TOKENS, len(tokens) - 1)
     seconds = []
     for chunk in np.lib.stride_tricks.sliding_window_view(tokens, length + 1)[::length]:
         evidence = rows[chunk[:-1]]
-        evidence[:, 0] = log_probs[chunk[:-1], chunk[1:]]
+        evidence[:, TARGET_LOG_PROB] = log_probs[chunk[:-1], chunk[1:]]
         started = time.thread_time()
         proposal = mixer.propose(chunk[1:])
         proposed = time.thread_time()
@@ -85,9 +84,8 @@ def project(
     seconds = dict(fixed)
     seconds |= {name: part.network_seconds() for name, part in parts.items()}
     seconds["traffic between ranks"] = sum(part.traffic_seconds() for part in parts.values())
-    seconds["the mixer's proposals"] = mixer.proposing
-    beside = seconds[headline] + parts[headline].traffic_seconds() + mixer.proposing
-    seconds["waiting for the mixer's scores"] = max(mixer.scoring - beside, 0)
+    beside = seconds[headline] + parts[headline].traffic_seconds()
+    seconds["waiting for the mixer"] = max(max(mixer) - beside, 0)
     return dict(
         targets=CHALLENGE_TARGETS,
         gpus=CHALLENGE_GPUS,

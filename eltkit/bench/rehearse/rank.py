@@ -20,10 +20,10 @@ from eltkit.bench.rehearse.projection import MixerSeconds, project, time_mixer
 from eltkit.bench.rehearse.report import REPORT
 from eltkit.bench.rehearse.scoring import HEADLINE, ScoringMeter, compiler_start_seconds
 from eltkit.bench.rehearse.stand_ins import NullWorld, standing_in
-from eltkit.bench.rehearse.steps import StepMeter, step_failures, step_figures
+from eltkit.bench.rehearse.steps import StepMeter, kind_of, step_failures, step_figures
 from eltkit.bench.rehearse.work import annotate_kernels
 from eltkit.runs import read_runs
-from train_elt import Config, Corpus, Trainer, UserError, keep_freed_memory, write_json
+from train_elt import Config, Corpus, Pretrainer, UserError, keep_freed_memory, write_json
 
 SAMPLE_TOKENS = 4_000_000  # of text, on which attention is counted and the mixer is timed
 
@@ -54,8 +54,8 @@ class Rehearsal:
         with (
             standing_in(),
             around(train_elt, "prepare", self.prepare),
-            around(Trainer, "train", self.train),
-            around(Trainer, "calibrate", self.calibrate),
+            around(Pretrainer, "train", self.train),
+            around(Pretrainer, "calibrate", self.calibrate),
             around(train_elt, "export_model", self.export_model),
             around(train_elt, "score_artifact", self.score_artifact),
             self.until_the_end,
@@ -80,13 +80,11 @@ class Rehearsal:
     def train(self, train: Function, *args: Any) -> None:
         meter = StepMeter(self.text)
 
-        def begin_step(plan: Function, trainer: Trainer, step: int, progress: float) -> Any:
-            planned = plan(trainer, step, progress)
-            loops, depth, _ = planned
-            meter.begin(step + 1, "flat" if loops == 1 else f"looped with ILSD at depth {depth}" if depth else "looped")
-            return planned
+        def begin_step(learn: Function, trainer: Pretrainer, step: int, progress: float) -> Any:
+            meter.begin(step + 1, kind_of(trainer.plan(step, progress)))
+            return learn(trainer, step, progress)
 
-        with around(Trainer, "plan", begin_step), meter.open:
+        with around(Pretrainer, "learn", begin_step), meter.open:
             train(*args)
         logged = {row["step"] for row in read_runs(self.folder)[0].read_metrics().rows["step"]}
         self.report["steps"] = step_figures(meter.steps, logged)
@@ -123,8 +121,7 @@ class Rehearsal:
         self.report["scoring"] = dict(
             cold_compile_cpu_seconds=scoring.compile_seconds, graphs=scoring.graphs, parts=scoring.figures
         )
-        is_mixing = self.cfg.ppm_enabled or self.cfg.cache_enabled
-        mixer = time_mixer(self.cfg, self.corpus.tokenizer, self.text) if is_mixing else MixerSeconds()
+        mixer = time_mixer(self.cfg, self.corpus.tokenizer, self.text) if self.cfg.mixes else MixerSeconds()
         self.report["projected_evaluation"] = project(fixed, scoring.parts, HEADLINE, mixer)
         return figures
 

@@ -72,15 +72,14 @@ class ScoringMeter:
         return result
 
     def timed(self, call: Callable[[], Any]) -> tuple[Any, Cost]:
-        """The mixer and the traffic are left out of the cost, since they do not divide among ranks."""
+        """The mixer is left out of the cost, since it does not divide among ranks."""
         self.mixer_seconds.clear()
         self.world.traffic.clear()
         torch.cuda.reset_peak_memory_stats()
         before = Cost.so_far()
         result = call()
         cost = before.until_now()
-        undivided = sum(self.mixer_seconds) + self.world.traffic.pickling_seconds
-        return result, cost._replace(cpu_seconds=cost.cpu_seconds - undivided)
+        return result, cost._replace(cpu_seconds=cost.cpu_seconds - sum(self.mixer_seconds))
 
     def part(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(function, *args, **kwargs)
@@ -99,7 +98,7 @@ class ScoringMeter:
         return result
 
     def count(self, name: str, call: Callable[[], Any], warm: Cost) -> None:
-        traffic = dataclasses.replace(self.world.traffic)
+        traffic_bytes = sum(self.world.traffic)
         with counted(self.text) as counter:
             call()
         most = self.cfg.anytime_max_tokens if name == ANYTIME and self.cfg.anytime_max_tokens else CHALLENGE_TARGETS
@@ -108,8 +107,7 @@ class ScoringMeter:
             challenge_targets=min(most, CHALLENGE_TARGETS),
             host_seconds=warm.cpu_seconds,
             gpu_seconds=counter.total().seconds,
-            traffic_bytes=traffic.bytes,
-            pickling_seconds=traffic.pickling_seconds,
+            traffic_bytes=traffic_bytes,
         )
         self.figures[name] = dict(
             dataclasses.asdict(self.parts[name]),

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import pickle
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -25,36 +23,17 @@ PAGE_MEDIAN_CHARACTERS = 1900
 PAGE_LOG_SPREAD = 1.0
 
 
-@dataclass
-class Traffic:
-    """The Python objects that rank 0 sends and receives."""
-
-    bytes: float = 0
-    pickling_seconds: float = 0
-
-    def clear(self) -> None:
-        self.bytes = self.pickling_seconds = 0
-
-    def add(self, message: Any, copies: float) -> None:
-        started = time.thread_time()
-        pickled = pickle.dumps(message)
-        pickle.loads(pickled)
-        self.pickling_seconds += time.thread_time() - started
-        self.bytes += copies * len(pickled)
-
-
 @dataclass(frozen=True)
 class NullWorld(World):
     """Rank 0 of a run. Tensors on the GPU go through the null NCCL, and the other ranks agree with all else."""
 
-    ranks: int = 1  # `size` is this too, except within `alone`
-    traffic: Traffic = field(default_factory=Traffic)
+    traffic: list[int] = field(default_factory=list)  # the bytes of each sum and broadcast
 
     @staticmethod
     def of(ranks: int) -> NullWorld:
         device = World.join({}).device
         dist.init_process_group("nccl", rank=0, world_size=ranks, store=dist.HashStore())
-        return NullWorld(rank=0, size=ranks, device=device, ranks=ranks)
+        return NullWorld(rank=0, size=ranks, device=device)
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -63,7 +42,12 @@ class NullWorld(World):
             yield
 
     def sum(self, tensor: Tensor) -> Tensor:
+        self.traffic.append(tensor.nbytes)
         return super().sum(tensor) if tensor.is_cuda else tensor
+
+    def broadcast(self, array: np.ndarray) -> Tensor:
+        self.traffic.append(array.nbytes)
+        return super().broadcast(array)
 
     def most(self, *numbers: float) -> list[float]:
         return World().most(*numbers)
@@ -72,14 +56,7 @@ class NullWorld(World):
         return [work(*arguments)] * self.size
 
     def lead(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        result = work(*arguments)
-        if isinstance(result, (np.ndarray, bytes)):
-            self.traffic.add(result, copies=math.log2(self.ranks))  # a broadcast goes down a binary tree
-        return result
-
-    def gather(self, items: list[Any]) -> list[Any]:
-        self.traffic.add(items, copies=1 - 1 / self.ranks)
-        return items
+        return work(*arguments)
 
 
 def made_up_codes(quantize: Callable[..., Any], matrices: Sequence[Any], shift: float, trellis: bool) -> list[Any]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from eltkit.bench.rehearse.meter import Cost, counted
 from eltkit.bench.rehearse.work import WorkCounter
+from train_elt import Plan
 
 
 class Step(NamedTuple):
@@ -18,6 +19,12 @@ class Step(NamedTuple):
     kind: str
     cost: Cost
     counter: WorkCounter | None  # counting slows the host, so a step is either counted or timed
+
+
+def kind_of(plan: Plan) -> str:
+    if plan.depth:
+        return f"looped with ILSD at depth {plan.depth}"
+    return "looped" if plan.loops > 1 else "flat"
 
 
 class StepMeter:
