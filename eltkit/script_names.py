@@ -5,10 +5,10 @@ tests/test_layout.py holds the kit to these lists, and the lists to what the kit
 
 FOR_EVERY_JOB = {
     "errors and files": "UserError require read_file write_file write_json sha256 ceil_div compile_c",
-    "settings": "Shape Config KNOBS PRESETS show given_knobs load_config check_config config_from_json",
-    "data": "DATASETS SHARD_MAGIC SHARD_HEADER_BYTES Tokenizer train_tokenizer Corpus load_corpus",
+    "settings": "Shape Config KNOBS SYNONYMS PRESETS show given_knobs load_config check_config config_from_json",
+    "data": "data_folder find_tokenizer SHARD_MAGIC SHARD_HEADER_BYTES Tokenizer train_tokenizer Corpus load_corpus",
     "the model": "Model Context rotary_tables followers token_nats",
-    "the artifact": "load_model calibrate model_cap check_cap",
+    "the artifact": "load_model open_model calibrate model_cap check_cap",
     "its format": "PAYLOAD_START Codes read_prefix read_payload unpack matrices_of small_parameters_of spread_classes",
     "scoring": "Windows Learner Mixer MIXER_SOURCE",
     "training": "World RunFolder Trainer Batch Step add_terms",

@@ -82,7 +82,7 @@ def test_row_normalizing_makes_the_direction_blind_to_each_rows_scale():
 
 
 def test_all_but_matrices_move_as_under_torchs_adamw():
-    optimizer = new_optimizer(beta1=0.8, beta2=0.9, warmdown_frac=1.0, min_lr=0.0)
+    optimizer = new_optimizer(beta1=0.8, beta2=0.9, warmdown_frac=1.0, final_lr=0.0)
     twin = copy.deepcopy(optimizer.model)
     small = [name for name, _ in twin.named_parameters() if not name.endswith(".weight")]
     groups = [
@@ -117,7 +117,7 @@ def test_momentum_ramps_over_a_share_of_the_budget(progress, momentum):
 
 
 def test_rates_hold_and_then_fall_linearly_to_their_floor():
-    cfg = tiny_config(warmdown_frac=0.5, min_lr=0.1)
+    cfg = tiny_config(warmdown_frac=0.5, final_lr=0.1)
     assert [elt.rate_scale(cfg, progress) for progress in (0, 0.5, 0.75, 1)] == pytest.approx([1, 1, 0.55, 0.1])
 
 

@@ -22,7 +22,7 @@ from torch.testing import assert_close
 
 import train_elt as elt
 
-TIMED = dict(ITERATIONS=10**9, WARMDOWN_FRAC=0.5, MIN_LR=0.01, CALIBRATION_TOKENS=800)
+TIMED = dict(ITERATIONS=10**9, WARMDOWN_FRAC=0.5, FINAL_LR=0.01, CALIBRATION_TOKENS=800)
 
 
 def weights(trainer):
@@ -99,12 +99,26 @@ def test_checkpoints_and_validation_are_off_the_clock_and_change_nothing(tmp_pat
     assert torch.equal(weights(busy), weights(trained(tmp_path / "plain", data)))
 
 
-@pytest.mark.parametrize("pass_seconds, batch", [(1, 32), (0.25, 128)])
-def test_a_derived_batch_gives_about_the_steps_asked_for(pass_seconds, batch, tmp_path, data, monkeypatch):
+@pytest.mark.parametrize("pass_seconds", [1, 0.25])
+def test_a_derived_batch_does_not_depend_on_the_clock(pass_seconds, tmp_path, data, monkeypatch):
     Clock(pass_seconds, patch=monkeypatch.setattr)
-    knobs = dict(TRAIN_BATCH_TOKENS=0, MICRO_BATCH_TOKENS=32, TARGET_STEPS=8, MAX_WALLCLOCK_SECONDS=8)
-    schedule = trained(tmp_path, data, **TIMED, **knobs).schedule
-    assert schedule.batch_tokens == batch and len(schedule.progress) in (7, 8)
+    knobs = dict(TRAIN_BATCH_TOKENS=0, RANK_BATCH_TOKENS=40, MAX_WALLCLOCK_SECONDS=4)
+    assert trained(tmp_path, data, **TIMED, **knobs).schedule.batch_tokens == 32
+
+
+@pytest.mark.parametrize("ranks, tokens", [(1, 98_304), (8, 786_432)])
+def test_golf_takes_the_best_records_batch_on_each_gpu(ranks, tokens):
+    world = elt.World(0, ranks, torch.device("cuda"))
+    assert elt.batch_tokens(elt.load_config({"PRESET": "golf"}), world) == tokens
+
+
+def test_the_window_grows_by_its_schedule_and_limits_what_a_step_sees(tmp_path, data):
+    knobs = dict(ITERATIONS=8, TRAIN_SEQ_SCHEDULE="2@0.3,8@.7,99@0.8")
+    trained(tmp_path / "grows", data, **knobs)
+    trained(tmp_path / "short", data, ITERATIONS=8, ATTN_WINDOW=2)
+    grows, short = (metrics(tmp_path / name, "step") for name in ("grows", "short"))
+    assert [row["window"] for row in grows] == [2, 2, 8, 8, 8, 16, 16, 16]
+    assert [a["terms"] == b["terms"] for a, b in zip(grows, short, strict=True)] == [True] * 2 + [False] * 6
 
 
 def test_looping_starts_late_and_lambda_falls_from_there(tmp_path, data):
@@ -157,6 +171,7 @@ def test_warming_up_leaves_no_trace(tmp_path, data):
 @pytest.mark.parametrize("knobs", [{}, dict(ILSD_FLOOR_WEIGHT=0.1, ACTIVATION_CHECKPOINTING=1)])
 def test_nothing_compiles_once_the_clock_runs(knobs, tmp_path, data):
     knobs |= dict(ITERATIONS=8, ENABLE_LOOPING_AT=0.3, MICRO_BATCH_TOKENS=48, DOC_ATTENTION=1, NGRAM_HEADS="1,2")
+    knobs |= dict(TRAIN_SEQ_SCHEDULE="4@0.2,8@0.7", LANE_START=2, INPUT_SMEAR=1, CANONICAL_PAIRS=1)
     with quick_compiler():
         trainer = small_trainer(tmp_path / "compiled", data, **knobs, COMPILE=1)
         at_start = elt.graphs_compiled()
@@ -213,7 +228,7 @@ def test_nan_never_replaces_the_last_good_checkpoint(tmp_path, data, monkeypatch
 
 
 def test_a_replay_repeats_a_timed_run_on_a_slower_machine(tmp_path, data):
-    knobs = TIMED | dict(MAX_WALLCLOCK_SECONDS=8, TRAIN_BATCH_TOKENS=0, MICRO_BATCH_TOKENS=48, TARGET_STEPS=4)
+    knobs = TIMED | dict(MAX_WALLCLOCK_SECONDS=8, TRAIN_BATCH_TOKENS=0, RANK_BATCH_TOKENS=96, MICRO_BATCH_TOKENS=48)
     results = []
     for pass_seconds, replay in (1, ""), (2, tmp_path / "1/schedule.json"):
         with pytest.MonkeyPatch.context() as patch:

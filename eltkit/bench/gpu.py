@@ -17,7 +17,7 @@ from torch import Tensor
 
 from eltkit.bench.step import step_seconds, take_step, warm_trainer
 from eltkit.runs import launch, parse_settings
-from train_elt import DATASETS, Linear, Model, Pretrainer, World, require, write_json
+from train_elt import Linear, Model, Pretrainer, World, data_folder, load_config, require, write_json
 
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}  # dense bfloat16
 CHALLENGE_TARGETS = 47_851_520  # of the CaseOps split
@@ -129,7 +129,7 @@ def run(args: argparse.Namespace) -> None:
     require(
         gpus or args.cpu, "no CUDA GPU is visible; `elt bench gpu --cpu PRESET=tiny` rehearses the check without one"
     )
-    has_fineweb = any(DATASETS.glob("fineweb10B_sp8192*/*.bin"))  # golf picks the CaseOps variant if it is there
+    has_fineweb = data_folder(load_config({"PRESET": "golf"})).is_dir()
     given = parse_settings(args.settings)
     has_data = args.cpu or has_fineweb or "DATA_PATH" in given
     knobs = KNOBS | ({} if has_data else DEMO_KNOBS) | given

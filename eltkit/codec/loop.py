@@ -42,7 +42,7 @@ def replay(run: Run, count: int, next_token: Callable[[np.ndarray], int], progre
     chunk = windows.chunk(cfg)
     model = run.model
     learner = None
-    if cfg.ttt_enabled and len(windows) > chunk:
+    if cfg.ttt_of_all_weights and len(windows) > chunk:
         model = copy.deepcopy(model)  # the learner changes it
         learner = Learner(model, cfg, World())
     network = Stepper(model, cfg.loops, windows.attention, min(windows.span, count))

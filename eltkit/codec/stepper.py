@@ -102,7 +102,7 @@ class Stepper:
         self.recorder = Recorder([*model.parameters(), *model.buffers()])
         self.context = RecordedContext(self.recorder, model, window, span)
         with self.recorder:
-            self.logits = model.logits(model(token, loops, self.context))[0, 0]
+            self.logits = model.logits(model(token, loops, self.context), token)[0, 0]
         self.steps = list(self.recorder.steps())
         self.token = token.numpy()[0]  # this and the next are the recording's inputs
         self.followers = self.context.followers.numpy()[0, 0]

@@ -90,7 +90,8 @@ class Reinforced(Tuner):
 
     def log_probs(self, model: Model, batch: Batch) -> Tensor:
         """Of each response token, under the distribution that is sampled. 0 elsewhere, so no ratio overflows there."""
-        logits = model.logits(model(batch.rows[:, :-1], self.rollouts.loops)) / self.rollouts.temperature
+        tokens = batch.rows[:, :-1]
+        logits = model.logits(model(tokens, self.rollouts.loops), tokens) / self.rollouts.temperature
         return -token_nats(logits, batch.rows[:, 1:]) * batch.mask
 
     def improve(self, examples: list[Example], advantage: Tensor, step: int, progress: float) -> dict[str, Tensor]:

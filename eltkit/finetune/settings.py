@@ -21,7 +21,8 @@ DEFAULTS: dict[str, Any] = {
     "train_log_every": 10,
     "val_loss_every": 0,
     "calibration_tokens": 32_768,
-    # It loops from the start, and the student sees every row.
+    # It has its whole window and loops from the start, and the student sees every row.
+    "train_seq_schedule": "",
     "enable_looping_at": 0.0,
     "ilsd_every": 1,
     "ilsd_weight": 1.0,
@@ -32,7 +33,8 @@ DEFAULTS: dict[str, Any] = {
     "muon_momentum": 0.9,
     "muon_ramp_frac": 0.0,
     "warmdown_frac": 0.7,
-    "min_lr": 0.1,
+    "final_lr": 0.1,
+    "min_lr": 0.0,
     "grad_clip_norm": 1.0,
 }
 SETTABLE = {
@@ -40,7 +42,7 @@ SETTABLE = {
     *("precision", "activation_checkpointing", "micro_batch_tokens"),
     *("checkpoint_seconds", "checkpoint_keep", "train_log_every"),
     *("muon_momentum", "muon_wd", "embed_wd", "adam_wd", "beta1", "beta2"),
-    *("warmdown_frac", "min_lr", "grad_clip_norm", "ema_decay"),
+    *("warmdown_frac", "final_lr", "min_lr", "grad_clip_norm", "ema_decay"),
     *("max_artifact_bytes", "max_model_bytes", "compressor"),
     *("quant_recipe", "matrix_bits", "embed_bits", "calibration_tokens"),
 }

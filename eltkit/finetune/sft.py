@@ -75,7 +75,8 @@ class Supervised(Tuner):
         model = self.optimizer.average
         nats = 0.0
         for _, rows, mask in self.batches(self.held_out):
-            nats += (token_nats(model.logits(model(rows[:, :-1])), rows[:, 1:]) * mask).sum().item()
+            tokens = rows[:, :-1]
+            nats += (token_nats(model.logits(model(tokens), tokens), rows[:, 1:]) * mask).sum().item()
         loss = nats / sum(len(example.response) for example in self.held_out)
         bpb = nats / math.log(2) / max(sum(len(response.encode()) for _, response in self.held_out_pairs), 1)
         self.report_validation(loss, bpb)

@@ -48,7 +48,7 @@ class Tuner(Trainer):
 
     def __init__(self, base: Run, cfg: Config, **options: Any) -> None:
         """`options` are all that decides the weights besides the knobs, with "method" and the hash of the "data"."""
-        super().__init__(cfg, TuningFolder(Path(cfg.out_dir), World.join({})))
+        super().__init__(cfg, TuningFolder(Path(cfg.out_dir), World.join({})), base.tokenizer)
         self.base = base
         self.options: dict[str, Any] = options | {
             "base_model": base.model_sha256,
@@ -96,7 +96,7 @@ class Tuner(Trainer):
     def write_model(self) -> None:
         started = self.world.now()
         calibration = calibrate(self.optimizer.average, self.calibration_batches(), self.cfg, self.world)
-        artifact = self.export(calibration, self.base.tokenizer)
+        artifact = self.export(calibration)
         figures = {
             "steps": self.schedule.steps,
             "train_seconds": self.schedule.seconds,

@@ -11,7 +11,7 @@ import numpy as np
 
 from eltkit.runs import launch
 from eltkit.runs.folder import TOKENIZER, Row, Submission
-from train_elt import DATASETS, Config, Corpus, config_from_json, load_corpus, sha256, write_file
+from train_elt import Config, Corpus, config_from_json, data_folder, load_corpus, sha256, write_file
 
 # The kinds of text that a record may be scored on.
 DEMO = "demo"
@@ -20,7 +20,7 @@ FINEWEB_SAMPLE = "fineweb-sample"
 OWN = "own"
 
 # The challenge's tokenizers are other people's files, and `make data` fetches them, so a record never holds one.
-CHALLENGE_TOKENIZERS = "4f5e8adb", "0518df93"
+CHALLENGE_TOKENIZERS = "4f5e8adb", "0518df93", "97754754"
 # The tokens of the first 450 documents of FineWeb's sp1024 validation split, on which the CPU track is scored.
 FINEWEB_SAMPLE_SHA256 = "d104676373100ae685d683a19928b35885d45c1a2eb2ad7f86c228c7019fc20b"
 FINEWEB_SAMPLE_DOCUMENTS = 450
@@ -28,8 +28,8 @@ FINEWEB_SAMPLE_TARGETS = 504_572
 FINEWEB_LEAST_BYTES = 151_000_000  # of the whole split; each tokenizer counts a few more
 
 
-def fineweb_folder(vocab_size: int) -> Path:
-    return DATASETS / f"fineweb10B_sp{vocab_size}"
+def fineweb_folder(vocab_size: int, caseops: bool = False) -> Path:
+    return data_folder(Config(vocab_size=vocab_size, caseops_enabled="1" if caseops else "0"))
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ class Data:
         facts = {"scored_sha256": sha256(tokens), "val_documents": documents}
         if self.folder is None:
             return dict(kind=DEMO, sympy=importlib.metadata.version("sympy"), **facts)
-        named = self.folder.resolve().name == fineweb_folder(self.corpus.tokenizer.size).name
+        tokenizer = self.corpus.tokenizer
+        named = self.folder.resolve().name == fineweb_folder(tokenizer.size, tokenizer.folds_case).name
         if named and self.corpus.tokenizer.byte_counts(tokens).sum(dtype=np.int64) >= FINEWEB_LEAST_BYTES:
             return dict(kind=FINEWEB, train_shards=len(self.corpus.train.shards), **facts)
         return dict(kind=FINEWEB_SAMPLE if facts["scored_sha256"] == FINEWEB_SAMPLE_SHA256 else OWN, **facts)

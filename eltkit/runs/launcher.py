@@ -42,9 +42,9 @@ def clean_environment(knobs: Mapping[str, object], other_knobs: Iterable[str] = 
 
     `other_knobs` names the knobs of a script other than the installed one, which must not leak in either.
     """
-    from train_elt import KNOBS, show
+    from train_elt import KNOBS, SYNONYMS, show
 
-    dropped = {name.upper() for name in (*KNOBS, *other_knobs)}
+    dropped = {name.upper() for name in (*KNOBS, *SYNONYMS, *other_knobs)}
     kept = {name: value for name, value in os.environ.items() if name not in dropped}
     return kept | {name.upper(): show(value) for name, value in knobs.items()}
 

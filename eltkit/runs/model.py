@@ -33,25 +33,25 @@ def stored_config(folder: Path) -> Config:
 
 
 def open_tokenizer(folder: Path, cfg: Config) -> Tokenizer:
-    from train_elt import DATASETS, Tokenizer, read_file, require
+    from train_elt import Tokenizer, find_tokenizer, read_file, require
 
     path = folder / TOKENIZER
     if is_record(folder) and not path.exists():  # a record leaves out the challenge's tokenizers
-        path = DATASETS.parent / "tokenizers" / f"fineweb_{cfg.vocab_size}_bpe.model"
-        fetch = f"make data VOCAB_SIZE={cfg.vocab_size} TRAIN_SHARDS=0"
+        path = find_tokenizer(dataclasses.replace(cfg, data_dir="data", data_path="", tokenizer_path=""))
+        fetch = f"make data VOCAB_SIZE={cfg.vocab_size} CASEOPS_ENABLED={cfg.caseops_enabled} TRAIN_SHARDS=0"
         require(path.exists(), f"{folder} needs the challenge's tokenizer, {path}: run `{fetch}`")
     return Tokenizer(read_file(path, "the tokenizer"), str(path))
 
 
 def open_run(path: Path | str) -> Run:
     """The model of a finished run, or of a record."""
-    from train_elt import load_model, read_file, require
+    from train_elt import open_model, read_file, require
 
     folder = folder_of(Path(path))
     require((folder / MODEL).is_file(), f"{folder} holds no {MODEL}: name the folder of a finished run")
     blob = read_file(folder / MODEL, "the artifact")
     cfg = stored_config(folder)
     tokenizer = open_tokenizer(folder, cfg)
-    model = load_model(blob, tokenizer.sha256)
+    model = open_model(blob, cfg, tokenizer)
     cfg = dataclasses.replace(cfg, **dataclasses.asdict(model.shape))
     return Run(folder, cfg, tokenizer, model, hashlib.sha256(blob).hexdigest())
