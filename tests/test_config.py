@@ -53,7 +53,7 @@ def test_a_preset_can_be_made_shallower():
         "COMPILE=yes", "EMA_DECAY=1.5", "COMPRESSOR=gzip", "SHORT_LAYERS=first", "SHORT_LAYERS=99", "MATRIX_BITS=9",
         "MODEL_DIM=30 NUM_HEADS=4", "NUM_HEADS=4 NUM_KV_HEADS=3", "ROPE_DIMS=3", "ROPE_DIMS=4096",
         "LOOP_START=2 LOOP_END=1", "LOOP_END=3 NUM_LAYERS=3", "L_MIN=3 L_MAX=2", "EVAL_L=2 L_MAX=1", "EVAL_STRIDE=9999",
-        "TRAIN_BATCH_TOKENS=100 TRAIN_SEQ_LEN=64", "TRAIN_BATCH_TOKENS=0 MAX_WALLCLOCK_SECONDS=0",
+        "TRAIN_BATCH_TOKENS=100 TRAIN_SEQ_LEN=64", "TRAIN_SEQ_SCHEDULE=512", "TRAIN_SEQ_SCHEDULE=8@2",
         "ILSD_LOGIT_CURVATURE=0.1 L_MAX=2", "ILSD_ENTROPY_CURVATURE=0.1 L_MAX=2",
     ],
 )  # fmt: skip
@@ -89,16 +89,53 @@ def test_the_published_command_works_and_its_foreign_knobs_are_named():
     "typed, meant", [("ITERATION", "ITERATIONS"), ("matrix_lr", "MATRIX_LR"), ("WARMDOWN_ITERS", "WARMDOWN_FRAC")]
 )
 def test_a_near_miss_is_warned_of(typed, meant):
-    [warning] = elt.stray_variables([typed])
+    [warning] = elt.stray_variables({typed: "1"})
     assert typed in warning and warning.endswith(meant)
 
 
 def test_ordinary_variables_get_no_warning_and_advice_names_real_knobs():
     shell = "PATH HOME PWD USER LANG TERM CC CXX RANK LOCAL_RANK WORLD_SIZE MASTER_PORT OMP_NUM_THREADS TMPDIR SEED"
-    assert not list(elt.stray_variables(shell.split()))
-    assert all(
-        ours.lower() in elt.KNOBS and theirs.lower() not in elt.KNOBS for theirs, ours in elt.UPSTREAM_KNOBS.items()
-    )
+    shell += " NCCL_NET CUDA_VISIBLE_DEVICES PYTORCH_CUDA_ALLOC_CONF HF_TOKEN LS_COLORS SHLVL LOGNAME SLURM_JOB_ID"
+    assert not list(elt.stray_variables(dict.fromkeys(shell.split(), "1")))
+    for theirs, ours in (elt.SYNONYMS | elt.COUNTERPARTS).items():
+        assert ours.lower() in elt.KNOBS and theirs.lower() not in elt.KNOBS
+
+
+def test_a_top_records_variables_have_their_meaning():
+    cfg = checked(
+        SMEAR_GATE_ENABLED=1, SPARSE_ATTN_GATE_ENABLED=1, PARALLEL_START_LAYER=2, GATE_WINDOW=12, CASEOPS_ENABLED=1,
+        TTT_LORA_RANK=80, TTT_WEIGHT_DECAY=0.5, TTT_CHUNK_SIZE=32, DATA_DIR="./there",
+    )  # fmt: skip
+    assert (cfg.input_smear, cfg.attn_gate, cfg.lane_start, cfg.gate_window) == (True, True, 2, 12)
+    assert (cfg.ttt_by_document, cfg.ttt_weight_decay, cfg.ttt_chunk_size) == (True, 0.5, 32)
+    assert str(elt.data_folder(cfg)) == "there/datasets/fineweb10B_sp512_lossless_caps_caseops_v1_reserved"
+    assert not checked(TTT_LORA_RANK=80, TTT_ENABLED=0).ttt_by_document
+    with pytest.raises(elt.UserError, match="SMEAR_GATE_ENABLED and INPUT_SMEAR are one knob"):
+        checked(SMEAR_GATE_ENABLED=1, INPUT_SMEAR=0)
+
+
+def test_the_rest_of_them_are_named_with_no_false_hint():
+    names = "PHASED_TTT_ENABLED MLP_CLIP_SIGMAS GPTQ_RESERVE_SECONDS FUSED_CE_ENABLED SPARSE_ATTN_GATE_SCALE LQER_RANK"
+    names += " WARMUP_STEPS MUON_BACKEND_STEPS GLOBAL_TTT_MOMENTUM TTT_BETA1 TTT_EVAL_SEQ_LEN EMBED_LR WEIGHT_DECAY"
+    for name in names.split():
+        assert list(elt.stray_variables({name: "1"})) == [f"warning: {name} has no effect here"]
+    assert checked(COMPRESSOR="pergroup").compressor == "brotli"
+    assert "COMPRESSOR=pergroup has no effect" in next(elt.stray_variables({"COMPRESSOR": "pergroup"}))
+
+
+@pytest.mark.parametrize("preset", ["golf", ""])
+def test_golf_refuses_the_cpu_when_there_are_gpus_that_torch_cannot_start(preset, tmp_path, data, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    with pytest.raises(elt.UserError, match="has GPUs, but torch .* cannot start CUDA"):
+        elt.run(dict(PRESET=preset, DATA_PATH=str(data), OUT_DIR=str(tmp_path / "run")), elt.World())
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_old_brotli_is_refused_before_training(tmp_path, data, monkeypatch):
+    monkeypatch.setattr(elt, "brotli", types.SimpleNamespace(Decompressor=object, __version__="1.1.0"))
+    with pytest.raises(elt.UserError, match="brotli 1.1.0 .* install 1.2"):
+        run_small(tmp_path / "run", data)
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize("word, status", [("--help", 0), ("--seed=1", 2)])

@@ -60,8 +60,9 @@ def test_the_loss_and_its_gradient_equal_the_formula(knobs, few, depth, lam):
     assert_close(gradient(loss, model), gradient(expected, model), atol=1e-4, rtol=1e-3)
 
 
-def test_a_student_on_fewer_rows_gets_their_skips_grain_and_documents():
-    model, cfg = random_model(**SHAPE | EVERY_PIECE), tiny_config(**SHAPE | EVERY_PIECE | PAPER | EXTRAS)
+def test_a_student_on_fewer_rows_gets_their_skips_grain_lanes_and_documents():
+    shape = SHAPE | EVERY_PIECE | dict(lane_start=2)
+    model, cfg = random_model(**shape), tiny_config(**shape | PAPER | EXTRAS)
     assert_close(objective(model, cfg, 2, 1, 0.3)["loss"], plain_loss(model, cfg, 2, 1, 0.3))
 
 

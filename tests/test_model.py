@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from harness import before, quick_compiler
 from support import EVERY_PIECE, random_model, tiny_config
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import assert_close
 
 import train_elt as elt
@@ -18,7 +19,7 @@ PLAIN = dict(
     parallel_start=-1, unet="off", logit_softcap=0.0, leaky_slope=0.5, rope_base=10000.0, bigram_vocab_size=0,
     ngram_heads=(),
 ) | {name: False for name in elt.SHAPE_KNOBS if isinstance(elt.KNOBS[name].default, bool)}  # fmt: skip
-FULL = PLAIN | EVERY_PIECE | dict(l_max=3, reinject=True, ln_scale=True)
+FULL = PLAIN | EVERY_PIECE | dict(l_max=3, reinject=True, ln_scale=True, lane_start=3, input_smear=True)
 
 
 def text(rows, length, seed=0):
@@ -78,11 +79,12 @@ def test_the_gpus_flex_attention_equals_the_banded_one_and_compiles_once(isolate
     model = random_model(**PLAIN | dict(num_layers=1, l_max=1, model_dim=64, attn_window=40, doc_attention=isolated))
     graphs = []
     with quick_compiler(), torch.no_grad():
-        for tokens in text(2, 128, seed=0), text(2, 128, seed=1):
-            model.compiles = False
-            expected = model(tokens)
+        for window in 40, 20:
+            tokens, model.compiles = text(2, 128, seed=window), False
+            expected = model(tokens, 1, model.context(tokens, window))
             model.compiles = True
-            assert_close(model(tokens, 1, elt.Context(model.shape, tokens, flex=True)), expected, atol=1e-4, rtol=1e-4)
+            flex = elt.Context(model.shape, tokens, window, flex=True)
+            assert_close(model(tokens, 1, flex), expected, atol=1e-4, rtol=1e-4)
             graphs.append(elt.graphs_compiled())
     assert graphs[0] == graphs[1]
 
@@ -112,6 +114,35 @@ def test_smear_blends_each_embedding_with_the_one_before():
     model, tokens = random_model(**PLAIN | dict(smear_gate=True)), text(2, 9)
     x, gate = elt.norm(model.embed(tokens)), model.smear.sigmoid()
     assert_close(model.embedding(tokens, model.context(tokens)), (1 - gate) * x + gate * F.pad(x, (0, 0, 1, -1)))
+
+
+def test_the_input_smear_follows_its_formula_and_stops_at_bos():
+    model, tokens = random_model(**PLAIN | dict(input_smear=True, gate_window=5, doc_attention=True)), text(2, 30)
+    x, smear = model.embed(tokens), model.input_smear
+    gate = smear.scale * (x[..., :5] @ smear.gate).sigmoid() * (tokens != BOS)
+    expected = elt.norm(x + gate[..., None] * F.pad(x, (0, 0, 1, -1)))
+    assert_close(model.embedding(tokens, model.context(tokens)), expected)
+
+
+def test_two_lanes_follow_their_formula_and_the_head_reads_their_mean():
+    model, tokens = random_model(**PLAIN | dict(l_max=1, lane_start=1, reinject=True)), text(2, 12)
+    context = model.context(tokens)
+    x0 = model.embedding(tokens, context)
+    lanes = [model.blocks[0](x0, x0, None, model.blocks[0].scales[0], context)] * 2
+    for block in model.blocks[1:]:
+        attended = block.scales[0, 0] * block.attention(elt.norm(block.mix[0] * lanes[0] + block.mix[1] * x0), context)
+        fed = block.scales[0, 1] * block.mlp(elt.norm(lanes[1]))
+        lanes = [r * lane + p * attended + q * fed for lane, (r, p, q) in zip(lanes, block.lane_weights, strict=True)]
+    assert_close(model(tokens), (lanes[0] + lanes[1]) / 2)
+
+
+@pytest.mark.parametrize("window", [1, 64, 128, 129, 130, 256, 257, 300, 5000])
+def test_the_block_mask_is_the_one_that_torch_builds(window):
+    documents = (torch.rand(2, 1024, generator=torch.Generator().manual_seed(0)) < 1 / 400).cumsum(1).int()
+    ours = elt.block_mask(documents, window)
+    theirs = create_block_mask(ours.mask_mod, 2, None, 1024, 1024, "cpu")
+    for name in "kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices", "q_indices":
+        assert torch.equal(getattr(ours, name), getattr(theirs, name)), name
 
 
 def test_a_bigram_embedding_depends_on_exactly_two_tokens():
@@ -209,8 +240,8 @@ def test_layer_grain_weighs_what_each_layer_and_pass_added():
 OTHER_VALUES = dict(
     leaky_slope=0.0, loop_start=0, loop_end=2, l_max=3, attn_window=5, short_window=2, short_layers=(), rope_dims=0,
     rope_base=10.0, mlp_only_layers=(1,), xsa_last_n=1, parallel_start=2, unet="gated", bigram_vocab_size=64,
-    logit_softcap=1.0, ngram_heads=(1, 2),
-) | {name: True for name, value in PLAIN.items() if value is False}  # fmt: skip
+    logit_softcap=1.0, ngram_heads=(1, 2), lane_start=1,
+) | {name: True for name, value in PLAIN.items() if value is False and name != "canonical_pairs"}  # fmt: skip
 
 
 def test_each_knob_changes_the_output_compiled_or_not():

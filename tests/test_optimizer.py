@@ -150,3 +150,9 @@ def test_restored_state_goes_on_exactly():
     second.restore(copy.deepcopy(first.state()))
     assert torch.equal(after_steps(first, range(3, 6)), after_steps(second, range(3, 6)))
     assert torch.equal(flat(first.averages), flat(second.averages))
+
+
+def test_min_lr_is_a_floor_as_upstreams_is():
+    cfg = tiny_config(warmdown_frac=0.8, final_lr=0.0, min_lr=0.25)
+    rates = [elt.rate_scale(cfg, progress) for progress in (0.2, 0.6, 0.8, 0.9, 1)]
+    assert rates == pytest.approx([1, 0.5, 0.25, 0.25, 0.25])
