@@ -41,6 +41,11 @@ def run_without_project(folder, *command):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def logits_of(model, row, loops):
+    tokens = torch.tensor([row])
+    return model.logits(model(tokens, loops), tokens)[0]
+
+
 @pytest.fixture(scope="module")
 def run(tiny_run):
     run = open_run(tiny_run)
@@ -54,7 +59,7 @@ def test_transformers_gives_our_results_without_the_project(run, tmp_path):
     model, rows = run.model, [prompt_tokens(run.tokenizer, text) for text in TEXTS]
     ours = {
         "tokens": dict(zip(TEXTS, rows, strict=True)),
-        "logits": {loops: [model.logits(model(torch.tensor([row]), loops))[0] for row in rows] for loops in (1, 2, 3)},
+        "logits": {loops: [logits_of(model, row, loops) for row in rows] for loops in (1, 2, 3)},
         "greedy": generate(model, rows, 6, loops=2, sampling=GREEDY),
     }
     torch.save(ours, tmp_path / "ours.pt")
@@ -90,8 +95,8 @@ def test_lm_eval_scores_and_generates_as_we_do(run, tmp_path, loops):
 
     for problem, scored, written in zip(problems, responses("loglikelihood"), responses("generate_until"), strict=True):
         prompt = prompt_tokens(run.tokenizer, problem["prompt"])
-        row = torch.tensor([prompt_tokens(run.tokenizer, problem["prompt"] + problem["answer"])])
-        nats = elt.token_nats(run.model.logits(run.model(row[:, :-1], loops)), row[:, 1:])[0, len(prompt) - 1 :]
+        row = prompt_tokens(run.tokenizer, problem["prompt"] + problem["answer"])
+        nats = elt.token_nats(logits_of(run.model, row[:-1], loops), torch.tensor(row[1:]))[len(prompt) - 1 :]
         assert float(scored[0]) == pytest.approx(-nats.sum().item(), abs=1e-3)
         greedy = generate(run.model, [prompt], 4, loops=loops, sampling=GREEDY, stop=run.tokenizer.bos_id)[0]
         assert written == run.tokenizer.decode(greedy).decode(errors="replace")

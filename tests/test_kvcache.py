@@ -1,17 +1,29 @@
 """Cached decoding against the script's full forward pass."""
 
 import pytest
+import support
 import torch
-from support import EVERY_PIECE, random_model
+from support import EVERY_PIECE
 
 from eltkit.kvcache import MOST_FED, MOST_REWOUND, Cache
 
+RECORD_PIECES = {"lane_start": 2, "input_smear": True, "gate_window": 6, "canonical_pairs": True}
 SHAPES = {
     "tiny": {"attn_window": 12},
     "every piece": EVERY_PIECE | {"attn_window": 12},
     "every piece, documents joined": EVERY_PIECE | {"attn_window": 5, "doc_attention": False},
+    "lanes, smear and pairs": EVERY_PIECE | RECORD_PIECES | {"attn_window": 12},
     "flat": {"l_max": 1, "attn_window": 1},
 }
+
+
+def random_model(**fields):
+    """Under canonical pairs, half of all pairs are forbidden, so a wrong last token cannot go unseen."""
+    model = support.random_model(**fields)
+    if model.shape.canonical_pairs:
+        size = model.shape.vocab_size
+        model.forbidden = torch.rand(size, size, generator=torch.Generator().manual_seed(0)) < 0.5
+    return model
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +40,8 @@ def text(model, rows, length):
 
 
 def assert_same(model, hidden, expected):
-    torch.testing.assert_close(model.logits(hidden), model.logits(expected), atol=1e-4, rtol=1e-4)
+    tokens = torch.zeros(hidden.shape[:-1], dtype=torch.int64)
+    torch.testing.assert_close(model.logits(hidden, tokens), model.logits(expected, tokens), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("loops", [1, 2, 3, 4])
@@ -100,7 +113,7 @@ def new_stepper(model, loops, span):
 def assert_steps_match(stepper, model, tokens, prefix):
     stepper.restart(tokens[:prefix].numpy())
     log_probs = torch.stack([stepper.feed(token) for token in tokens[prefix:].tolist()])
-    expected = model.logits(model(tokens[None], stepper.loops))[0, prefix:].log_softmax(-1)
+    expected = model.logits(model(tokens[None], stepper.loops), tokens[None])[0, prefix:].log_softmax(-1)
     torch.testing.assert_close(log_probs, expected, atol=1e-4, rtol=1e-4)
 
 
@@ -116,7 +129,7 @@ def test_the_recorded_step_equals_the_full_pass(shape, loops):
 
 
 def test_the_recorded_step_follows_the_weights_and_knows_its_span():
-    model = random_model(**EVERY_PIECE)
+    model = random_model(**EVERY_PIECE | RECORD_PIECES)
     stepper = new_stepper(model, 2, 9)
     for parameter in model.parameters():
         parameter.mul_(1.1)

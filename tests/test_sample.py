@@ -6,7 +6,8 @@ import json
 
 import pytest
 import torch
-from support import EVERY_PIECE, random_model
+from support import EVERY_PIECE
+from test_kvcache import RECORD_PIECES, random_model
 
 from eltkit import sample
 from eltkit.cli import dispatch
@@ -20,7 +21,7 @@ PROMPTS = [[1, 7, 9, 200, 31, 8, 8, 40, 41, 42], [1], [5, 6, 7], [1]]
 
 def restless_model(**fields):
     """Its layers outweigh its embedding. Otherwise greedy decoding would only repeat the last token."""
-    model = random_model(**EVERY_PIECE, attn_window=12, **fields)
+    model = random_model(**EVERY_PIECE | RECORD_PIECES, attn_window=12, **fields)
     for block in model.blocks:
         block.scales[0].mul_(8)
     return model
@@ -43,7 +44,8 @@ def seeded(seed):
 def uncached_greedy(model, prompt, count, loops):
     tokens = list(prompt)
     for _ in range(count):
-        tokens.append(int(model.logits(model(torch.tensor([tokens]), loops))[0, -1].argmax()))
+        row = torch.tensor([tokens])
+        tokens.append(int(model.logits(model(row, loops), row)[0, -1].argmax()))
     return tokens[len(prompt) :]
 
 
@@ -141,7 +143,7 @@ def test_streamed_text_never_splits_a_character(run, monkeypatch):
 
 def test_text_ends_where_the_model_opens_another_document(run):
     model = random_model(vocab_size=run.tokenizer.size)
-    model.logits = lambda hidden: torch.eye(run.tokenizer.size)[[run.tokenizer.bos_id]] * 100
+    model.logits = lambda *_: torch.eye(run.tokenizer.size)[[run.tokenizer.bos_id]] * 100
     assert complete(dataclasses.replace(run, model=model), ["a"], 10**9) == [""]
 
 

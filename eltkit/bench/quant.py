@@ -52,11 +52,12 @@ def configured(cfg: elt.Config, settings: list[str]) -> elt.Config:
     return cfg
 
 
-def float_model(folder: Path) -> elt.Model:
+def float_model(folder: Path, tokenizer: elt.Tokenizer) -> elt.Model:
     checkpoint = elt.read_checkpoint(folder)
     elt.require(checkpoint, f"{folder} holds no checkpoint, and so no float weights: name a training run's folder")
     model = elt.Model(stored_config(folder)).requires_grad_(False)
     model.load_state_dict(checkpoint["optimizer"]["average"])
+    model.use_tokenizer(tokenizer)
     return model
 
 
@@ -73,13 +74,15 @@ def divergence_nats(model: elt.Model, other: elt.Model, rows: Tensor) -> np.ndar
     context = model.context(tokens)
 
     def exits(m: elt.Model) -> list[Tensor]:
-        return [m.logits(m.finish(x, context)).log_softmax(-1) for x in m.exits(tokens, m.shape.l_max, context)]
+        states = m.exits(tokens, m.shape.l_max, context)
+        return [m.logits(m.finish(state, context), tokens).log_softmax(-1) for state in states]
 
     return np.array([(p.exp() * (p - q)).sum().item() for p, q in zip(exits(model), exits(other), strict=True)])
 
 
 def measure(blob: bytes, model: elt.Model, corpus: elt.Corpus, validation: tuple[Tensor, ...]) -> Measures:
     loaded = elt.load_model(blob).to(model.embed.weight.device)
+    loaded.use_tokenizer(corpus.tokenizer)
     text_bytes = sum(corpus.tokenizer.byte_counts(row).sum() for rows in validation for row in rows.cpu().numpy())
     nats = np.sum([divergence_nats(model, loaded, rows) for rows in validation], 0)
     contents = read_contents(blob)
@@ -90,10 +93,10 @@ def measure(blob: bytes, model: elt.Model, corpus: elt.Corpus, validation: tuple
 
 
 def compare(folder: Path, args: argparse.Namespace, world: elt.World) -> None:
-    model = float_model(folder).to(world.device)
-    parameters = sum(parameter.numel() for parameter in model.parameters())
     cfg = configured(stored_config(folder), args.set)
     corpus = elt.load_corpus(cfg)
+    model = float_model(folder, corpus.tokenizer).to(world.device)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
     validation = batches(corpus.val, cfg, args.tokens, world.device)
     training = batches(corpus.train, cfg, cfg.calibration_tokens, world.device)
     recipes = [dataclasses.replace(cfg, quant_recipe=recipe) for recipe in ("rowwise", "fisher")]
@@ -117,7 +120,7 @@ def compare(folder: Path, args: argparse.Namespace, world: elt.World) -> None:
 
 def time_full_size(settings: list[str], world: elt.World) -> None:
     """Time does not depend on training, so the weights are random and one row of random tokens calibrates."""
-    cfg = configured(elt.load_config({"PRESET": "golf"}), settings)
+    cfg = configured(elt.load_config({"PRESET": "golf", "CANONICAL_PAIRS": "0"}), settings)  # no tokenizer
     model = elt.new_model(dataclasses.replace(cfg, zero_init=False, ortho_init=False)).to(world.device)
     rows = torch.randint(cfg.vocab_size, (1, min(cfg.train_seq_len, 512) + 1), device=world.device)
     calibration = elt.calibrate(model, [rows], cfg, world)

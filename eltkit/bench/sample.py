@@ -37,7 +37,8 @@ def uncached(model: Model, prompt: list[int], count: int) -> list[int]:
     tokens = list(prompt)
     with decoding(model):
         for _ in range(count):
-            tokens.append(int(model.logits(model(torch.tensor([tokens]))[0, -1]).argmax()))
+            row = torch.tensor([tokens])
+            tokens.append(int(model.logits(model(row)[0, -1], row[0, -1]).argmax()))
     return tokens[len(prompt) :]
 
 
@@ -98,7 +99,8 @@ def timing_row(timing: Timing, baseline: Timing, expected: Timing) -> list[objec
 
 
 def random_model(preset: str) -> Model:
-    cfg = load_config({"PRESET": preset})
+    """It has no tokenizer, and so no canonical pairs."""
+    cfg = load_config({"PRESET": preset, "CANONICAL_PAIRS": "0"})
     return new_model(dataclasses.replace(cfg, vocab_size=cfg.vocab_size or 1024, ortho_init=False, zero_init=False))
 
 

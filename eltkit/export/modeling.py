@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
@@ -60,7 +61,10 @@ class EltForCausalLM(PreTrainedModel, GenerationMixin):
 
     def __init__(self, config: EltConfig) -> None:
         super().__init__(config)
-        self.model = Model(Shape(**config.shape))
+        shape = Shape(**config.shape)
+        self.model = Model(shape)
+        if shape.canonical_pairs:  # the table is saved with the weights, so the model needs no tokenizer
+            self.model.forbidden = torch.zeros(shape.vocab_size, shape.vocab_size, dtype=torch.bool)
         for module in self.model.modules():  # loading builds a model with no values, and fills only what was saved
             for name, buffer in list(module.named_buffers(recurse=False)):
                 module.register_buffer(name, buffer, persistent=True)
@@ -102,7 +106,7 @@ class EltForCausalLM(PreTrainedModel, GenerationMixin):
             hidden = cache.feed(input_ids, real)
         else:
             hidden = model(input_ids, loops)
-        logits = model.logits(hidden[:, -logits_to_keep:])
+        logits = model.logits(hidden[:, -logits_to_keep:], input_ids[:, -logits_to_keep:])
         loss = None if labels is None else self.loss_function(logits, labels, model.shape.vocab_size, **kwargs)
         outputs: dict[str, Any] = {"loss": loss, "logits": logits, CACHE_NAME: None if use_cache is False else cache}
         return CausalLMOutputWithPast(**outputs)

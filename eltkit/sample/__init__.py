@@ -57,7 +57,7 @@ UNCHANGED, GREEDY = Sampling(), Sampling(temperature=0)
 
 
 def read_prompts(cache: Cache, prompts: Sequence[Sequence[int]]) -> Tensor:
-    """Feed prompts of any lengths, and give the output [B, D] at the end of each. Equal prompts are read once."""
+    """Feed prompts of any lengths, and give the logits [B, V] at the end of each. Equal prompts are read once."""
     device = cache.model.embed.weight.device
     width = max(map(len, prompts))
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
@@ -65,7 +65,7 @@ def read_prompts(cache: Cache, prompts: Sequence[Sequence[int]]) -> Tensor:
     hidden = cache.feed(padded.clamp(min=0), padded >= 0)
     rows = torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=device)
     cache.select(rows)
-    return hidden[rows, -1]
+    return cache.model.logits(hidden[rows, -1], padded[rows, -1])
 
 
 def stream_tokens(
@@ -100,8 +100,11 @@ def stream_tokens(
         if not live:
             return
         with decoding(model):  # left before each yield, since the caller's code runs there
-            hidden = read_prompts(cache, prompts) if tokens is None else cache.feed(tokens[:, None])[:, 0]
-            tokens = sampling.draw(model.logits(hidden), generator)
+            if tokens is None:
+                logits = read_prompts(cache, prompts)
+            else:
+                logits = model.logits(cache.feed(tokens[:, None])[:, 0], tokens)
+            tokens = sampling.draw(logits, generator)
             step = dict(zip(live, tokens.tolist(), strict=True))
             if stop is not None and stop in step.values():
                 going = (tokens != stop).nonzero()[:, 0]

@@ -12,8 +12,9 @@ from train_elt import Model
 
 def likeliest(cache: Cache, tokens: list[int], count: int) -> list[int]:
     """Read what is new in `tokens`, and give the likeliest token after each of the last `count`."""
-    hidden = cache.feed(torch.tensor([tokens[cache.length :]], device=cache.model.embed.weight.device))
-    return cache.model.logits(hidden[0, -count:]).argmax(-1).tolist()
+    new = torch.tensor([tokens[cache.length :]], device=cache.model.embed.weight.device)
+    hidden = cache.feed(new)
+    return cache.model.logits(hidden[0, -count:], new[0, -count:]).argmax(-1).tolist()
 
 
 def speculate(model: Model, prompt: Sequence[int], loops: int, lookahead: int) -> Iterator[list[int]]:
