@@ -19,5 +19,6 @@ FOR_BENCHMARKS_ONLY = {
     "a run's phases": "main run prepare export_model score_artifact keep_freed_memory graphs_compiled",
     "training": "parse_knob Stream Log Pretrainer Plan read_checkpoint",
     "the model": "Linear new_model read_rows",
-    "scoring": "Validation for_scoring predictions Proposal PROPOSALS TARGET_LOG_PROB network_evidence spread_score",
+    "scoring": "Validation for_scoring predictions PIECE_WINDOWS",
+    "the mixer": "Proposal PROPOSALS TARGET_LOG_PROB network_evidence spread_score",
 }

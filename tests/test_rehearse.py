@@ -101,10 +101,10 @@ def test_only_plain_steps_are_timed_and_must_not_wait():
     assert "compiled on the clock, first in step 4" in compiling
 
 
-@pytest.mark.parametrize("mixer_scoring, total", [(20, 3 + 50 + 10), (100, 3 + 100)])
+@pytest.mark.parametrize("mixer_scoring, total", [(20, 3 + 13 * 4 + 10), (100, 3 + 100)])
 def test_the_network_divides_among_ranks_and_the_mixer_works_beside_it(mixer_scoring, total):
     traffic = 0.1 * projection.TRAFFIC_BYTES_PER_SECOND
-    part = projection.Part(10, 1000, host_seconds=4, gpu_seconds=1, traffic_bytes=traffic)
+    part = projection.Part(projection.Targets(10, 1000), host_seconds=4, gpu_seconds=1, traffic_bytes=traffic)
     mixer = projection.MixerSeconds(proposing=7, scoring=mixer_scoring)
     projected = projection.project({"compiling": 3}, {"headline": part}, "headline", mixer)
     assert projected["total_seconds"] == pytest.approx(total)
@@ -126,6 +126,17 @@ def test_rank_0_stands_for_all_and_counts_what_the_others_would_send():
         assert world.share(16) == slice(0, 16)
         world.sum(world.broadcast(np.zeros(1000, np.float32)))
     assert world.size == 8 and world.traffic == [4000, 4000]
+
+
+@pytest.mark.parametrize("anytime", [0, 10**6])
+def test_the_scored_text_fills_one_round_and_outlasts_the_score_at_each_depth(anytime, data):
+    cfg = tiny_config(data_path=str(data), vocab_size=0, ttt_enabled=True, ttt_lora_rank=2, anytime_max_tokens=anytime)
+    corpus = elt.load_corpus(cfg)
+    cfg, corpus = stand_ins.one_round(cfg, corpus, corpus.train.read(0, 5000))
+    tokens = corpus.val.read(0, len(corpus.val))
+    rounds = elt.document_rounds(random_model(), cfg, np.append(tokens, [1, 5, 5]), elt.World())
+    assert len(rounds) == 2 and rounds[0].targets.stop >= len(tokens) - 1
+    assert cfg.anytime_max_tokens == (anytime and (len(tokens) - 1) // 2)
 
 
 def test_web_pages_keep_all_of_the_text():

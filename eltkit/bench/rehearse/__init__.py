@@ -26,7 +26,6 @@ KNOBS = dict(
     PRESET="golf",
     ITERATIONS="60",  # enough for several steps of every kind
     MAX_WALLCLOCK_SECONDS="3600",  # so that a busy machine takes the same steps
-    VAL_MAX_TOKENS="384000",
     ORTHO_INIT="0",  # it takes seconds, and no value matters
 )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ TRAFFIC_BYTES_PER_SECOND = 5e9  # the slowest leg is a copy between rank 0's GPU
 MIXER_CHUNK_TOKENS = 2**14
 ASSUMPTIONS = [
     "The host is as fast as this machine, and has a core for each rank and two for the mixer.",
-    "Each part costs as much for a target as it did here, and divides evenly among the ranks.",
+    "Each part costs as much for a target as it did here, and divides evenly among the ranks, in whole rounds.",
     "A rank takes the longer of its host's time and its GPU's estimated time, since the two overlap.",
     "Compiling takes its CPU seconds, with an empty cache and no help from other cores.",
     f"Data passes between the mixer and the GPUs at {TRAFFIC_BYTES_PER_SECOND / 1e9:g} GB/s, while these wait.",
@@ -26,22 +27,31 @@ ASSUMPTIONS = [
 ]
 
 
+class Targets(NamedTuple):
+    rehearsed: int
+    challenge: int  # those that the same call would score of the challenge's split
+
+
 @dataclass
 class Part:
     """One call that scores some targets, all of them on rank 0."""
 
-    targets: int
-    challenge_targets: int  # how many it would score of the challenge's split
+    targets: Targets
     host_seconds: float
     gpu_seconds: float
     traffic_bytes: float
 
+    @property
+    def repeats(self) -> float:
+        return self.targets.challenge / self.targets.rehearsed
+
     def network_seconds(self) -> float:
-        return max(self.host_seconds, self.gpu_seconds) * self.challenge_targets / self.targets / CHALLENGE_GPUS
+        """A last round that is not full takes as many launches as a full one."""
+        rounds = self.repeats / CHALLENGE_GPUS
+        return max(self.host_seconds * math.ceil(rounds), self.gpu_seconds * rounds)
 
     def traffic_seconds(self) -> float:
-        seconds = self.traffic_bytes / TRAFFIC_BYTES_PER_SECOND
-        return seconds * self.challenge_targets / self.targets
+        return self.repeats * self.traffic_bytes / TRAFFIC_BYTES_PER_SECOND
 
 
 class MixerSeconds(NamedTuple):

@@ -15,11 +15,12 @@ import numpy as np
 import torch
 
 import train_elt
+from eltkit.bench.gpu import CHALLENGE_TARGETS
 from eltkit.bench.rehearse.meter import Cost, around, counted
-from eltkit.bench.rehearse.projection import MixerSeconds, project, time_mixer
+from eltkit.bench.rehearse.projection import MixerSeconds, Targets, project, time_mixer
 from eltkit.bench.rehearse.report import REPORT
 from eltkit.bench.rehearse.scoring import HEADLINE, ScoringMeter, compiler_start_seconds
-from eltkit.bench.rehearse.stand_ins import NullWorld, standing_in
+from eltkit.bench.rehearse.stand_ins import NullWorld, one_round, standing_in
 from eltkit.bench.rehearse.steps import StepMeter, kind_of, step_failures, step_figures
 from eltkit.bench.rehearse.work import annotate_kernels
 from eltkit.runs import read_runs
@@ -64,18 +65,19 @@ class Rehearsal:
             train_elt.run(os.environ, self.world)
 
     def prepare(self, prepare: Function, *args: Any) -> Any:
-        prepared = prepare(*args)
-        self.cfg, self.corpus = prepared[:2]
-        self.report["config"] = dataclasses.asdict(self.cfg)
-        stream = max(self.corpus.train, self.corpus.val, key=len)
+        cfg, corpus, hashes = prepare(*args)
+        self.report["config"] = dataclasses.asdict(cfg)
+        stream = max(corpus.train, corpus.val, key=len)
         self.text = stream.read(0, min(len(stream), SAMPLE_TOKENS))
-        targets = min(self.cfg.val_max_tokens or sys.maxsize, len(self.corpus.val) - 1)
-        self.scoring = ScoringMeter(self.cfg, targets, self.text, self.world)
+        self.cfg, self.corpus = one_round(cfg, corpus, self.text)
+        targets = Targets(len(self.corpus.val) - 1, CHALLENGE_TARGETS)
+        anytime = Targets(self.cfg.anytime_max_tokens, min(cfg.anytime_max_tokens, CHALLENGE_TARGETS))
+        self.scoring = ScoringMeter(targets, anytime if anytime.rehearsed else targets, self.text, self.world)
         if self.cfg.compile and not self.steps_only:
             self.scoring.compile_seconds += compiler_start_seconds()
         if self.cfg.artifact:
             self.until_the_end.enter_context(self.scoring.measuring())
-        return prepared
+        return self.cfg, self.corpus, hashes
 
     def train(self, train: Function, *args: Any) -> None:
         meter = StepMeter(self.text)

@@ -14,11 +14,10 @@ import torch
 from torch._inductor.utils import fresh_cache
 
 import train_elt
-from eltkit.bench.gpu import CHALLENGE_TARGETS
 from eltkit.bench.rehearse.meter import Cost, around, counted
-from eltkit.bench.rehearse.projection import Part
+from eltkit.bench.rehearse.projection import Part, Targets
 from eltkit.bench.rehearse.stand_ins import NullWorld
-from train_elt import Config, Mixer, Validation
+from train_elt import Mixer, Validation
 
 ANYTIME = "the score at each L"
 NETWORK = "the network alone"
@@ -36,9 +35,9 @@ def compiler_start_seconds() -> float:
 class ScoringMeter:
     """Each part runs up to three times: cold, warm to time the host, and once more to count its work."""
 
-    def __init__(self, cfg: Config, targets: int, text: np.ndarray, world: NullWorld) -> None:
-        self.cfg = cfg
+    def __init__(self, targets: Targets, anytime_targets: Targets, text: np.ndarray, world: NullWorld) -> None:
         self.targets = targets
+        self.anytime_targets = anytime_targets
         self.text = text
         self.world = world
         self.compile_seconds = 0.0
@@ -101,16 +100,15 @@ class ScoringMeter:
         traffic_bytes = sum(self.world.traffic)
         with counted(self.text) as counter:
             call()
-        most = self.cfg.anytime_max_tokens if name == ANYTIME and self.cfg.anytime_max_tokens else CHALLENGE_TARGETS
         self.parts[name] = Part(
-            targets=min(most, self.targets),
-            challenge_targets=min(most, CHALLENGE_TARGETS),
+            targets=self.anytime_targets if name == ANYTIME else self.targets,
             host_seconds=warm.cpu_seconds,
             gpu_seconds=counter.total().seconds,
             traffic_bytes=traffic_bytes,
         )
         self.figures[name] = dict(
             dataclasses.asdict(self.parts[name]),
+            targets=self.parts[name].targets._asdict(),
             syncs=warm.syncs,
             peak_memory_mb=self.world.peak_memory_mb(),
             **counter.figures(),

@@ -1,11 +1,11 @@
-"""What stands in for the seven other ranks, for values that the null GPU never computes, and for web pages."""
+"""What stands in for the other ranks, for values that the null GPU never computes, and for the challenge's text."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import mock
 
@@ -16,11 +16,12 @@ from torch import Tensor
 
 import train_elt
 from eltkit.bench.rehearse.meter import around
-from train_elt import World
+from train_elt import PIECE_WINDOWS, Config, Corpus, Stream, World
 
 # FineWeb's documents are about log-normal in length.
 PAGE_MEDIAN_CHARACTERS = 1900
 PAGE_LOG_SPREAD = 1.0
+SCORED_TARGETS = 500_000  # unless test-time training has longer rounds
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,17 @@ def web_pages(demo_documents: Callable[..., Any], max_bytes: int) -> tuple[list[
         length = math.ceil(PAGE_MEDIAN_CHARACTERS * generator.lognormal(sigma=PAGE_LOG_SPREAD))
         pages.append(text[start : start + length])
         start += length
-    held_out = len(pages) // 4
-    return pages[held_out:], pages[:held_out]
+    return pages[1:], pages[:1]
+
+
+def one_round(cfg: Config, corpus: Corpus, text: np.ndarray) -> tuple[Config, Corpus]:
+    """Score as much of a text as one rank reads in a round, since a round that is not full costs more for a target."""
+    targets = cfg.val_max_tokens or SCORED_TARGETS
+    if cfg.ttt_by_document and not cfg.val_max_tokens:
+        targets = cfg.ttt_batch_size * PIECE_WINDOWS * (cfg.eval_seq_len or cfg.window)
+    # The score at each L must leave some targets out, as on the whole split, or the script would skip a pass.
+    cfg = replace(cfg, anytime_max_tokens=min(cfg.anytime_max_tokens, targets // 2))
+    return cfg, Corpus(corpus.tokenizer, corpus.train, Stream({"rehearsal": np.resize(text, targets + 1)}))
 
 
 @contextmanager

@@ -22,9 +22,9 @@ class Step(NamedTuple):
 
 
 def kind_of(plan: Plan) -> str:
-    if plan.depth:
-        return f"looped with ILSD at depth {plan.depth}"
-    return "looped" if plan.loops > 1 else "flat"
+    passes = "looped" if plan.loops > 1 else "flat"
+    student = f" with ILSD at depth {plan.depth}" if plan.depth else ""
+    return f"{passes}{student}, window {plan.window}"
 
 
 class StepMeter:

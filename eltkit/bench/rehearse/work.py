@@ -6,6 +6,7 @@ FLOPs. Its time is the longest of its bytes at the memory's speed, its FLOPs at 
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ PRODUCTS = {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_"}
 OVERWRITES = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
 SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 LOOKUPS = {"embedding", "gather", "index", "index_select"}
-SCATTERS = {"scatter_", "scatter_add_", "scatter_reduce_", "index_put_", "index_copy_", "index_add_"}
+SCATTERS = {"scatter_", "scatter_add_", "scatter_reduce_", "index_put_", "index_copy_", "index_add_", "index_fill_"}
 BACKWARD_OVER_FORWARD = 2.5  # attention's backward pass takes five products, and its forward pass two
 
 
@@ -196,11 +197,12 @@ class WorkCounter(TorchDispatchMode):
     def total(self, kind: str | None = None) -> Work:
         return sum((work for (its_kind, _), work in self.kernels.items() if kind in (None, its_kind)), Work())
 
-    def figures(self, listed: int = 25) -> dict[str, Any]:
-        """The totals, their parts by kind of kernel, and the kernels that move the most bytes."""
-        heaviest = sorted(self.kernels.items(), key=lambda item: -item[1].bytes)[:listed]
+    def figures(self, listed: int = 30) -> dict[str, Any]:
+        """The totals, their parts by kind of kernel, and the kernels that move the most bytes or launch most often."""
+        kernels = [dict(name=name, **work.figures()) for (_, name), work in self.kernels.items()]
         return dict(
             self.total().figures(),
             by_kind={kind: self.total(kind).figures() for kind, _ in sorted(self.kernels)},
-            heaviest_kernels=[dict(name=name, **work.figures()) for (_, name), work in heaviest],
+            heaviest_kernels=heapq.nlargest(listed, kernels, key=lambda kernel: kernel["gigabytes"]),
+            most_launched_kernels=heapq.nlargest(listed, kernels, key=lambda kernel: kernel["launches"]),
         )
