@@ -2,9 +2,12 @@
 
 Settings are environment variables:
 
-    VOCAB_SIZE               8192 (the default, which PRESET=golf needs) or 1024
+    VOCAB_SIZE               8192 (the default) or 1024
+    CASEOPS_ENABLED          1: the CaseOps variant, which is best for PRESET=golf; 0: the plain one. By default 1,
+                             unless you name a VOCAB_SIZE or another repository
     TRAIN_SHARDS             training shards of 200 MB each; by default 80
-    MATCHED_FINEWEB_REPO_ID  the Hugging Face dataset repository; by default the one with that vocabulary
+    MATCHED_FINEWEB_REPO_ID  the Hugging Face dataset repository; by default the one with that variant
+    DATA_DIR                 where datasets/ and tokenizers/ go; by default data
 
 The same command goes on after an interruption, or adds shards. The validation split comes last and all at once, and
 no run starts without it, so an interrupted download never passes for a whole one.
@@ -12,6 +15,7 @@ no run starts without it, so an interrupted download never passes for a whole on
 
 from __future__ import annotations
 
+import bisect
 import fcntl
 import json
 import os
@@ -28,7 +32,12 @@ from typing import Any
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
 REPOSITORIES = {1024: "willdepueoai/parameter-golf", 8192: "kevclark/parameter-golf"}
-DEFAULT_VOCAB_SIZE, DEFAULT_TRAIN_SHARDS = 8192, 80
+CASEOPS_REPOSITORIES = {8192: "romeerp/parameter-golf-caseops-v1"}
+CASEOPS_SUFFIX = "_lossless_caps_caseops_v1_reserved"
+DEFAULT_VOCAB_SIZE = 8192
+DEFAULT_TRAIN_SHARDS = 80
+MOST_SHARDS = 4096
+BYTE_COUNTS = "val_bytes"  # named like a split; they give each validation token's bytes before normalisation
 MANIFEST = "datasets/manifest.json"
 FIRST_ANSWER_SECONDS = 5
 SHARD_HEADER_BYTES, SHARD_OPENING = 1024, struct.pack("<2i", 20240520, 1)  # train_elt has these, behind importing torch
@@ -38,13 +47,17 @@ class DownloadError(Exception):
     """A problem that is shown as its message, with no traceback."""
 
 
+def http_status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
 @contextmanager
 def explained(task: str) -> Iterator[None]:
     """Turn a failure of huggingface_hub, whose exceptions change with its HTTP library, into a message."""
     try:
         yield
     except Exception as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        status = http_status(error)
         if status in (401, 403, 404):
             advice = f"HTTP {status}. Check MATCHED_FINEWEB_REPO_ID, and HF_TOKEN if the repository is private"
         else:
@@ -59,11 +72,21 @@ class Repository:
     commit: str | None  # every file comes from this one
 
     @staticmethod
-    def reach(name: str) -> Repository:
+    def reach(name: str, remote: str) -> Repository:
         """Ask once and briefly: a download would retry for minutes before it admitted that there is no network."""
         with explained(f"reach {name} on the hub at {constants.ENDPOINT}"):
-            url = hf_hub_url(name, MANIFEST, repo_type="dataset")
+            url = hf_hub_url(name, remote, repo_type="dataset")
             return Repository(name, get_hf_file_metadata(url, timeout=FIRST_ANSWER_SECONDS).commit_hash)
+
+    def has(self, remote: str) -> bool:
+        with explained(f"look for {remote} in {self.name}"):
+            try:
+                get_hf_file_metadata(hf_hub_url(self.name, remote, repo_type="dataset", revision=self.commit))
+            except Exception as error:
+                if http_status(error) != 404:
+                    raise
+                return False
+        return True
 
     def fetch(self, remote: str, staging: Path) -> Path:
         """Download to a folder and not to the hub's cache, which would keep a second copy."""
@@ -86,6 +109,7 @@ class Variant:
     train_shards: int
     val_shards: int
     val_tokens: int
+    byte_count_files: int
 
     @staticmethod
     def parse(manifest: bytes, name: str, source: object) -> Variant:
@@ -96,10 +120,42 @@ class Variant:
                 raise DownloadError(f"{source} has no {name}, only {', '.join(datasets)}: "
                                     "change VOCAB_SIZE or MATCHED_FINEWEB_REPO_ID")  # fmt: skip
             models = {tokenizer["name"]: tokenizer.get("model_path") for tokenizer in listed["tokenizers"]}
-            stats, model = datasets[name]["stats"], Path(models[datasets[name]["tokenizer_name"]]).name
-            return Variant(name, model, int(stats["files_train"]), int(stats["files_val"]), stats.get("tokens_val", 0))
+            stats = datasets[name]["stats"]
+            return Variant(
+                name,
+                tokenizer=Path(models[datasets[name]["tokenizer_name"]]).name,
+                train_shards=int(stats["files_train"]),
+                val_shards=int(stats["files_val"]),
+                val_tokens=stats.get("tokens_val", 0),
+                byte_count_files=int(stats.get(f"files_{BYTE_COUNTS}", 0)),
+            )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DownloadError(f"the manifest of {source} cannot be understood: {error!r}") from None
+
+
+def shard_name(split: str, number: int) -> str:
+    return f"fineweb_{split}_{number:06d}.bin"
+
+
+def count_shards(repository: Repository, dataset: str, split: str) -> int:
+    """Shards are numbered from 0 without a gap."""
+
+    def is_absent(number: int) -> bool:
+        return not repository.has(f"datasets/datasets/{dataset}/{shard_name(split, number)}")
+
+    return bisect.bisect_left(range(MOST_SHARDS), True, key=is_absent)
+
+
+def counted_manifest(repository: Repository, dataset: str, tokenizer: str) -> bytes:
+    """A manifest made from the files that are there, since that of a CaseOps repository need not list them."""
+    stats = {f"files_{split}": count_shards(repository, dataset, split) for split in ("train", "val", BYTE_COUNTS)}
+    if not stats["files_val"]:
+        raise DownloadError(f"{repository.name} has no validation split of {dataset}: check MATCHED_FINEWEB_REPO_ID")
+    manifest = {
+        "tokenizers": [{"name": tokenizer, "model_path": f"tokenizers/{tokenizer}"}],
+        "datasets": [{"name": dataset, "tokenizer_name": tokenizer, "stats": stats}],
+    }
+    return json.dumps(manifest, indent=1).encode()
 
 
 def whole_number(env: Mapping[str, str], name: str) -> int | None:
@@ -141,7 +197,7 @@ def keep_description(repository: Repository, variant: Variant, manifest: bytes, 
 
 
 def missing_shards(folder: Path, split: str, count: int) -> list[str]:
-    names = (f"fineweb_{split}_{number:06d}.bin" for number in range(count))
+    names = (shard_name(split, number) for number in range(count))
     return [name for name in names if shard_tokens(folder / name) is None]
 
 
@@ -155,7 +211,9 @@ def publish(shards: Sequence[Path], folder: Path) -> None:
 
 def fetch_shards(repository: Repository, variant: Variant, train_shards: int, folder: Path) -> None:
     staging = folder / ".download"  # on the dataset's own disk, where a run's patterns do not look
-    train, val = missing_shards(folder, "train", train_shards), missing_shards(folder, "val", variant.val_shards)
+    train = missing_shards(folder, "train", train_shards)
+    val = missing_shards(folder, BYTE_COUNTS, variant.byte_count_files)
+    val += missing_shards(folder, "val", variant.val_shards)
     names = train + val
 
     def fetch(name: str) -> Path:
@@ -185,25 +243,53 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+def wants_caseops(env: Mapping[str, str]) -> bool:
+    text = env.get("CASEOPS_ENABLED", "").strip() or "auto"
+    if text not in ("0", "1", "auto"):
+        raise DownloadError(f"CASEOPS_ENABLED={text!r} cannot be read: give 0 or 1")
+    if text != "auto":
+        return text == "1"
+    if source := env.get("MATCHED_FINEWEB_REPO_ID"):
+        return source in CASEOPS_REPOSITORIES.values()
+    return whole_number(env, "VOCAB_SIZE") is None
+
+
+def source_of(env: Mapping[str, str], vocab_size: int, caseops: bool) -> str:
+    known = CASEOPS_REPOSITORIES if caseops else REPOSITORIES
+    if source := env.get("MATCHED_FINEWEB_REPO_ID") or known.get(vocab_size):
+        return source
+    asked = f"VOCAB_SIZE={vocab_size}" + (" with CASEOPS_ENABLED=1" if caseops else "")
+    raise DownloadError(f"{asked}: choose {' or '.join(map(str, known))}, or set MATCHED_FINEWEB_REPO_ID")
+
+
+def tokens_in(folder: Path, split: str) -> int:
+    return sum(shard_tokens(path) or 0 for path in folder.glob(f"*_{split}_[0-9]*.bin"))
+
+
 def download(env: Mapping[str, str], root: Path) -> None:
-    vocab_size, asked = whole_number(env, "VOCAB_SIZE") or DEFAULT_VOCAB_SIZE, whole_number(env, "TRAIN_SHARDS")
-    if not (source := env.get("MATCHED_FINEWEB_REPO_ID") or REPOSITORIES.get(vocab_size)):
-        raise DownloadError(f"VOCAB_SIZE={vocab_size}: choose 1024 or 8192, or set MATCHED_FINEWEB_REPO_ID")
-    repository = Repository.reach(source)
-    manifest = repository.read(MANIFEST)
-    variant = Variant.parse(manifest, f"fineweb10B_sp{vocab_size}", source)
+    vocab_size = whole_number(env, "VOCAB_SIZE") or DEFAULT_VOCAB_SIZE
+    asked = whole_number(env, "TRAIN_SHARDS")
+    caseops = wants_caseops(env)
+    source = source_of(env, vocab_size, caseops)
+    suffix = CASEOPS_SUFFIX if caseops else ""
+    dataset = f"fineweb10B_sp{vocab_size}{suffix}"
+    tokenizer = f"fineweb_{vocab_size}_bpe{suffix}.model"
+
+    repository = Repository.reach(source, f"datasets/tokenizers/{tokenizer}" if caseops else MANIFEST)
+    manifest = counted_manifest(repository, dataset, tokenizer) if caseops else repository.read(MANIFEST)
+    variant = Variant.parse(manifest, dataset, source)
     train_shards = min(DEFAULT_TRAIN_SHARDS, variant.train_shards) if asked is None else asked
     if train_shards > variant.train_shards:
         raise DownloadError(f"TRAIN_SHARDS={asked}, but {source} has {variant.train_shards}: lower it")
     folder = root / "datasets" / variant.name
     print(f"{variant.name} from {source}: {train_shards} training shards and the validation split", flush=True)
     with locked(folder):
-        keep_description(repository, variant, manifest, folder, root / "tokenizers" / f"fineweb_{vocab_size}_bpe.model")
+        keep_description(repository, variant, manifest, folder, root / "tokenizers" / tokenizer)
         fetch_shards(repository, variant, train_shards, folder)
-    train, val = (sum(shard_tokens(p) or 0 for p in folder.glob(f"*_{split}_*.bin")) for split in ("train", "val"))
+    val = tokens_in(folder, "val")
     if variant.val_tokens not in (0, val):
         print(f"warning: the manifest lists {variant.val_tokens:,} validation tokens, not {val:,}", file=sys.stderr)
-    print(f"{folder} holds {train:,} training and {val:,} validation tokens")
+    print(f"{folder} holds {tokens_in(folder, 'train'):,} training and {val:,} validation tokens")
 
 
 def main() -> None:
@@ -211,7 +297,7 @@ def main() -> None:
         print(__doc__)
         sys.exit(0 if sys.argv[1] in ("-h", "--help") else 2)
     try:
-        download(os.environ, Path(__file__).absolute().parent)
+        download(os.environ, Path(os.environ.get("DATA_DIR") or Path(__file__).absolute().parent))
     except (DownloadError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -21,6 +21,7 @@ pytest.importorskip("huggingface_hub")
 ROOT = Path(__file__).parent.parent
 REAL_MANIFEST = ROOT.parent / "shared/data/manifest.json"
 REPOSITORIES = {1024: "willdepueoai/parameter-golf", 8192: "kevclark/parameter-golf"}
+CASEOPS_REPOSITORY = "romeerp/parameter-golf-caseops-v1"
 TOKENS = 500  # in each shard
 
 
@@ -82,6 +83,18 @@ class Hub(ThreadingHTTPServer):
                 write_shard(shards / f"fineweb_{split}_{number:06d}.bin", [token + number] * TOKENS)
         return top
 
+    def stock_caseops(self, train=3):
+        """It has no manifest."""
+        top = self.root / CASEOPS_REPOSITORY / "datasets"
+        (shards := top / f"datasets/fineweb10B_sp8192_{elt.CASEOPS_VARIANT}").mkdir(parents=True)
+        (top / "tokenizers").mkdir()
+        tokenizer = elt.train_tokenizer(["The Cat"], 300, caseops=True)
+        (top / f"tokenizers/fineweb_8192_bpe_{elt.CASEOPS_VARIANT}.model").write_bytes(tokenizer.proto)
+        for split, count, token in ("train", train, 10), ("val", 2, 200), ("val_bytes", 2, 3):
+            for number in range(count):
+                write_shard(shards / f"fineweb_{split}_{number:06d}.bin", [token + number] * TOKENS)
+        return shards
+
     def shards_sent(self):
         names, self.sent = self.sent, []
         return [name.removeprefix("fineweb_").removesuffix(".bin") for name in names if name.endswith(".bin")]
@@ -100,7 +113,8 @@ def hub(tmp_path, data, monkeypatch):
 
 
 def start(port, **settings):
-    """No proxy, token or setting of the shell reaches the downloader."""
+    """No proxy, token or setting of the shell reaches the downloader. By default it fetches the plain sp8192."""
+    settings = {"VOCAB_SIZE": 8192} | settings
     env = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH") if name in os.environ}
     env |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(Path("../hf").resolve()), "no_proxy": "*"}
     env |= {"HF_HUB_DISABLE_TELEMETRY": "1", **{name: str(value) for name, value in settings.items()}}
@@ -127,14 +141,38 @@ def tokens(stream):
     return stream.read(0, len(stream))[::TOKENS].tolist()
 
 
-def test_the_default_is_80_shards_of_sp8192_where_a_run_looks_for_them(hub):
-    hub.stock(8192, train=81)
-    output = download(hub, VOCAB_SIZE="", TRAIN_SHARDS="", MATCHED_FINEWEB_REPO_ID="")
-    found = corpus(8192)
+def corpus_of_golf(**knobs):
+    folder = elt.data_folder(elt.load_config({"PRESET": "golf", **knobs}))
+    return elt.load_corpus(tiny_config(data_path=str(folder), vocab_size=0))
+
+
+def test_the_default_is_80_shards_of_caseops_where_golf_looks_for_them(hub):
+    hub.stock_caseops(train=81)
+    output = download(hub, VOCAB_SIZE="", CASEOPS_ENABLED="", TRAIN_SHARDS="", MATCHED_FINEWEB_REPO_ID="")
+    found = corpus_of_golf()
     assert (tokens(found.train), tokens(found.val)) == (list(range(10, 90)), [200, 201])
-    assert found.tokenizer.proto == hub.tokenizer
-    assert "[82/82]" in output and "40,000 training and 1,000 validation tokens" in output and "warning" not in output
-    assert len(list(Path("..").glob("[ch]*/**/*.bin"))) == 83 + 82  # the hub's and ours: no cache holds a third copy
+    assert found.tokenizer.folds_case and tokens(found.listed_bytes) == [3, 4]
+    assert "[84/84]" in output and "40,000 training and 1,000 validation tokens" in output and "warning" not in output
+    assert len(list(Path("..").glob("[ch]*/**/*.bin"))) == 85 + 84  # the hub's and ours: no cache holds a third copy
+
+
+@pytest.mark.parametrize("settings", [{"VOCAB_SIZE": 8192}, {"VOCAB_SIZE": "", "CASEOPS_ENABLED": 0}])
+def test_a_named_vocabulary_or_no_caseops_gives_the_plain_variant(hub, settings):
+    hub.stock(8192)
+    download(hub, **settings)
+    assert corpus_of_golf().tokenizer.proto == hub.tokenizer
+
+
+def test_caseops_needs_neither_a_sound_manifest_nor_byte_counts_and_follows_data_dir(hub):
+    shards = hub.stock_caseops()
+    (shards.parents[1] / "manifest.json").write_text("<html>")
+    for path in shards.glob("*_bytes_*"):
+        path.unlink()
+    assert f"{CASEOPS_REPOSITORY} has 3" in download(hub, 1, CASEOPS_ENABLED=1, TRAIN_SHARDS=4)
+    download(hub, CASEOPS_ENABLED=1, DATA_DIR="disk")
+    found = corpus_of_golf(DATA_DIR="disk")
+    assert (tokens(found.train), tokens(found.val), found.listed_bytes) == ([10, 11, 12], [200, 201], None)
+    assert os.listdir("data") == ["download_fineweb.py"]
 
 
 def test_a_second_download_fetches_only_what_is_missing_or_damaged(hub):
@@ -212,6 +250,8 @@ def test_shards_of_another_export_are_not_mixed_in(hub, file):
     ("settings", "message"),
     [
         ({"VOCAB_SIZE": 4096}, "VOCAB_SIZE=4096: choose 1024 or 8192"),
+        ({"VOCAB_SIZE": 1024, "CASEOPS_ENABLED": 1}, "VOCAB_SIZE=1024 with CASEOPS_ENABLED=1: choose 8192"),
+        ({"CASEOPS_ENABLED": "yes"}, "give 0 or 1"),
         ({"TRAIN_SHARDS": -1}, "TRAIN_SHARDS='-1' cannot be read"),
         ({"TRAIN_SHARDS": 4}, "TRAIN_SHARDS=4, but kevclark/parameter-golf has 3"),
         ({"MATCHED_FINEWEB_REPO_ID": "no/such"}, "HTTP 404. Check MATCHED_FINEWEB_REPO_ID"),

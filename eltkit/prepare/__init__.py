@@ -12,6 +12,7 @@ import os
 import re
 import shlex
 import sqlite3
+import string
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,6 +31,7 @@ from train_elt import Tokenizer, UserError, read_file, require, train_tokenizer,
 VAL_FRACTION = 0.05
 MOST_VAL_BYTES = 2_000_000
 FIXED_TOKENS = 4 + 256  # pad, BOS, EOS and UNK, then the bytes
+CASEOPS_MARKERS = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group().add_argument
     source("--vocab-size", type=int, default=1024, metavar="N", help="train a tokenizer of this size (%(default)s)")
     source("--tokenizer", type=Path, metavar="MODEL", help="use this SentencePiece model")
+    add("--caseops", action="store_true", help="spell capitals as markers, so that The and the share their tokens")
     add("--tokenizer-bytes", type=int, default=10**7, metavar="N", help="text to train the tokenizer on (%(default)s)")
     add("--val-fraction", type=float, metavar="F", help="share of the bytes held out (0.05, and at most 2 MB)")
     add("--text-field", default="text", metavar="NAME", help="the field or column with the text (%(default)s)")
@@ -72,13 +75,14 @@ def choose_reading(args: argparse.Namespace, files: Sequence[Path]) -> Reading:
     return Reading(args.format, args.text_field, args.separator, piece_chars if cut_all else WHOLE_CHARS, piece_chars)
 
 
-def open_tokenizer(path: Path) -> Tokenizer:
+def open_tokenizer(path: Path, caseops: bool) -> Tokenizer:
     tokenizer = Tokenizer(read_file(path, "--tokenizer"), f"--tokenizer {path}")
     require(tokenizer.bos_id >= 0, f"--tokenizer {path} has no BOS token to open documents with")
+    require(tokenizer.folds_case or not caseops, f"--tokenizer {path} has no markers for --caseops: leave either out")
     return tokenizer
 
 
-def fit_tokenizer(documents: Iterable[str], vocab_size: int, sample_bytes: int) -> Tokenizer:
+def fit_tokenizer(documents: Iterable[str], vocab_size: int, sample_bytes: int, caseops: bool) -> Tokenizer:
     """Train on the first documents.
 
     The trainer insists on a token for nearly every character that it sees, and Chinese alone has thousands. So it is
@@ -93,12 +97,18 @@ def fit_tokenizer(documents: Iterable[str], vocab_size: int, sample_bytes: int) 
         sample_bytes -= len(taken.encode())
         if sample_bytes <= 0:
             break
-    most_characters = (vocab_size - FIXED_TOKENS) * 3 // 4
-    rare = [character for character, _ in counts.most_common()[most_characters:]]
+    learned_tokens = vocab_size - FIXED_TOKENS
+    flags = 0
+    if caseops:  # the trainer sees a capital as its small letter
+        learned_tokens -= CASEOPS_MARKERS
+        flags = re.ASCII | re.IGNORECASE
+        for capital in string.ascii_uppercase:
+            counts[capital.lower()] += counts.pop(capital, 0)
+    rare = [character for character, _ in counts.most_common()[learned_tokens * 3 // 4 :]]
     if rare:
-        pattern = re.compile(f"[{re.escape(''.join(rare))}]+")
+        pattern = re.compile(f"[{re.escape(''.join(rare))}]+", flags)
         sample = [part for text in sample for part in pattern.split(text)]
-    return train_tokenizer(sample, vocab_size)
+    return train_tokenizer(sample, vocab_size, caseops)
 
 
 def progress(phase: str, total_bytes: int) -> tqdm:
@@ -128,9 +138,11 @@ def wanted_val_bytes(text_bytes: int, args: argparse.Namespace) -> float:
 def convert(spool: Spool, given: Tokenizer | None, folder: Path, args: argparse.Namespace) -> dict[str, Any]:
     """Split and encode the spool's documents into a folder. Returns what prepare.json holds."""
     spool.hold_out(wanted_val_bytes(spool.text_bytes, args))
-    if not given:
+    tokenizer = given
+    if not tokenizer:
         note("training the tokenizer")
-    tokenizer = given or fit_tokenizer(spool.texts("train", shuffled=True), args.vocab_size, args.tokenizer_bytes)
+        documents = spool.texts("train", shuffled=True)
+        tokenizer = fit_tokenizer(documents, args.vocab_size, args.tokenizer_bytes, args.caseops)
     with progress("encoding", spool.text_bytes) as bar:
         splits = {
             split: write_shards(folder / f"text_{split}", spool.texts(split), tokenizer, most, bar.update)
@@ -141,6 +153,7 @@ def convert(spool: Spool, given: Tokenizer | None, folder: Path, args: argparse.
         duplicates=spool.duplicates,
         empty=spool.empty,
         vocab_size=tokenizer.size,
+        caseops=tokenizer.folds_case,
         tokenizer_sha256=tokenizer.sha256,
         **{split: dataclasses.asdict(totals) for split, totals in splits.items()},
     )
@@ -162,7 +175,7 @@ def run(args: argparse.Namespace) -> None:
     files, passed_over = find_files(args.paths, args.glob)
     if passed_over:
         note("not read (see --glob): " + ", ".join(f"{count} {kind}" for kind, count in passed_over.most_common()))
-    given = open_tokenizer(args.tokenizer) if args.tokenizer else None
+    given = open_tokenizer(args.tokenizer, args.caseops) if args.tokenizer else None
     with staged_folder(args.out) as folder:
         try:
             with closing(Spool(folder / "spool")) as spool:

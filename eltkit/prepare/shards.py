@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from eltkit.prepare.documents import PIECE_CHARS, cut
-from train_elt import SHARD_HEADER_BYTES, SHARD_MAGIC, Tokenizer
+from train_elt import Tokenizer
 
 BATCH_CHARS = 1_000_000
+PART_CHARS = 8192
+OPENING_SPACE = re.compile(r"(?<=\S) ")
+NO_LETTER = re.compile("[^A-Za-z]")
+SHARD_MAGIC = 20240520  # the challenge fixes this and the next
+SHARD_HEADER_BYTES = 1024
 MOST_SHARD_TOKENS = 2**31 - 1  # the header counts them in an int32
 
 
@@ -24,6 +29,20 @@ class Totals:
     scored_bytes: int = 0  # the bytes that a run counts for those tokens
 
 
+def parts(text: str, folds_case: bool) -> Iterator[str]:
+    """A text in parts. They end before a space if they can, as no token spans that, and never within a word to fold."""
+    start = 0
+    while start < len(text):
+        end = start + PART_CHARS
+        if space := OPENING_SPACE.search(text, end, end + PART_CHARS):
+            end = space.start()
+        elif folds_case:
+            after_word = NO_LETTER.search(text, end)
+            end = after_word.start() if after_word else len(text)
+        yield text[start:end]
+        start = end
+
+
 def spans(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[bool, str]]:
     """Texts to encode, and whether each opens a document.
 
@@ -32,7 +51,7 @@ def spans(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[bool
     """
     for text in documents:
         whole = len(text) <= BATCH_CHARS or tokenizer.loses_space.any()
-        for number, part in enumerate([text] if whole else cut(text, PIECE_CHARS)):
+        for number, part in enumerate([text] if whole else parts(text, tokenizer.folds_case)):
             yield number == 0, part
 
 
