@@ -13,7 +13,7 @@ import zstandard
 from support import tiny_config
 
 import train_elt as elt
-from eltkit.artifact import ideal_bytes, model_byte_breakdown
+from eltkit.artifact import model_byte_breakdown, read_contents
 
 FIXTURES = Path(__file__).parent / "fixtures"
 NAMES = "format1_fisher_brotli", "format1_rowwise_zstd"
@@ -173,4 +173,5 @@ def test_symbols_survive_the_container_in_little_more_than_their_entropy(compres
     for ours, theirs in zip(matrices, elt.unpack(*elt.read_payload(blob))[0], strict=True):
         assert all(map(np.array_equal, ours, theirs))
     parts = model_byte_breakdown(blob)
-    assert 1 <= (parts["embedding"] + parts["attention"] + parts["MLP"]) / ideal_bytes(matrices).sum() < 1.015
+    entropy_bytes = sum(read_contents(blob, elt.layout_of(model)).entropy_bytes.values())
+    assert 1 <= (parts["embedding"] + parts["attention"] + parts["MLP"]) / entropy_bytes < 1.015

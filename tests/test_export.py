@@ -22,7 +22,7 @@ from eltkit.export.bundle import bundle
 from eltkit.runs import open_run
 from eltkit.sample import GREEDY, generate, prompt_tokens
 
-TEXTS = ["def f(x):\n    return x + 1 if x else None", "", " a  \u2581é\0<s>\r\n", "x "]
+TEXTS = ["def f(x):\n    return x + 1 if x else None", "", " a  \u2581é\0<s>\r\n", "x ", "McDonald's USA \ue001\ue004I"]
 # None in sys.modules makes an import fail, even where the project is installed.
 WITHOUT_PROJECT = """import runpy, sys
 sys.modules.update(dict.fromkeys(["train_elt", "eltkit"]))
@@ -49,8 +49,10 @@ def logits_of(model, row, loops):
 @pytest.fixture(scope="module")
 def run(tiny_run):
     run = open_run(tiny_run)
-    model = restless_model(vocab_size=run.tokenizer.size)
-    return dataclasses.replace(run, model=model, cfg=dataclasses.replace(run.cfg, **dataclasses.asdict(model.shape)))
+    tokenizer = elt.train_tokenizer(elt.demo_documents(50_000)[0], 400, caseops=True)
+    model = restless_model(vocab_size=tokenizer.size)
+    cfg = dataclasses.replace(run.cfg, **dataclasses.asdict(model.shape))
+    return dataclasses.replace(run, tokenizer=tokenizer, model=model, cfg=cfg)
 
 
 @needs("transformers")

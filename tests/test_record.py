@@ -24,10 +24,11 @@ from eltkit.records import data as record_data
 from eltkit.records import leaderboard, pages, reproduce, verify
 from eltkit.records import record as recorder
 from eltkit.records.submission import headline
-from eltkit.runs import SCRIPT, read_submission, stored_config
+from eltkit.runs import SCRIPT, open_run, read_runs, read_submission, stored_config
 
 NOTE = "# <script>*bold*</script> | [link](x)"
-COMMAND = "record", "tiny", "ITERATIONS=6", "--seeds", "5,3", "--note", NOTE
+SETTINGS = dict(ITERATIONS="6", CASEOPS_ENABLED="1", CANONICAL_PAIRS="1", PARALLEL_START_LAYER="2", TTT_LORA_RANK="2")
+COMMAND = "record", "tiny", *map("=".join, SETTINGS.items()), "--seeds", "5,3", "--note", NOTE
 
 
 def elt_command(*words):
@@ -120,7 +121,7 @@ def test_what_the_challenge_would_miss_is_said_before_any_run(tmp_path, monkeypa
 
 
 def test_the_packed_script_trains_what_the_source_trains(record, tmp_path):
-    result = elt.run({"PRESET": "tiny", "ITERATIONS": "6", "SEED": "5", "OUT_DIR": str(tmp_path)}, elt.World())
+    result = elt.run({"PRESET": "tiny", "SEED": "5", "OUT_DIR": str(tmp_path), **SETTINGS}, elt.World())
     assert (tmp_path / "model.elt").read_bytes() == (record / "model.elt").read_bytes()
     recorded = read_submission(record)["seed_results"]["5"]
     assert [result[key] for key in ("val_bpb", "val_bytes")] == [recorded[key] for key in ("val_bpb", "val_bytes")]
@@ -131,6 +132,20 @@ def test_no_file_names_this_machine(record):
         text = path.read_text("utf-8")
         assert str(record.parents[1]) not in text and sys.prefix not in text and str(SCRIPT) not in text
         assert len(socket.gethostname()) < 8 or socket.gethostname() not in text
+
+
+def test_a_record_opens_as_a_run_and_states_its_layout(record):
+    opened = open_run(record)
+    assert opened.tokenizer.folds_case and opened.model.forbidden is not None and opened.cfg.lane_start == 2
+    assert elt.layout_of(opened.model).items() <= read_runs(record)[0].figures.items()
+
+
+def test_the_readme_names_only_the_methods_that_were_used(record):
+    submission = read_submission(record)
+    submission["config"].update(caseops_enabled="0", canonical_pairs=False, ttt_enabled=False)
+    for method in "CaseOps", "canonical pairs", "LoRA":
+        assert method in (record / "README.md").read_text("utf-8")
+        assert method not in pages.readme(submission, "x")
 
 
 def test_a_note_stays_text(record):
@@ -211,7 +226,8 @@ def with_change(submission, path, change):
 def test_every_figure_of_the_json_is_checked(copy):
     assert not failures(copy)
     submission = read_submission(copy)
-    paths = [path for path in numbers_in(submission) if path[0] not in ("config", "data", "elt_format")]
+    paths = [path for path in numbers_in(submission) if path[0] not in ("config", "data", "elt_format", "layout")]
+    paths += [("layout", "small_parameters"), ("layout", "matrices", "embed", 0)]
     assert len(paths) > 40
     for path in paths:
         step = 0.2 if "seconds" in str(path) else 0.0002
@@ -345,6 +361,19 @@ def test_a_folders_name_does_not_make_it_fineweb(data, tmp_path, monkeypatch):
     assert opened.describe()["kind"] == "own"
     monkeypatch.setattr(record_data, "FINEWEB_LEAST_BYTES", 1000)
     assert opened.describe()["kind"] == "fineweb"
+
+
+@pytest.mark.parametrize("caseops", ["0", "1"])
+def test_a_fineweb_record_names_its_variant_and_finds_it(record, data, tmp_path, monkeypatch, caseops):
+    monkeypatch.chdir(tmp_path)
+    submission = read_submission(record)
+    submission["config"]["caseops_enabled"] = caseops
+    submission["data"] |= {"kind": "fineweb", "train_shards": 2}
+    folder = elt.data_folder(elt.config_from_json(submission["config"]))
+    text = pages.readme(submission, "x")
+    assert f"CASEOPS_ENABLED={caseops} TRAIN_SHARDS=2\n" in text and f"--data {folder}\n" in text
+    shutil.copytree(data, folder)
+    assert record_data.Data.of_record(record, submission, None, None).folder == folder
 
 
 # ---- Reproduce ----

@@ -8,13 +8,13 @@ import time
 from html.parser import HTMLParser
 from pathlib import Path
 
-import brotli
 import numpy as np
 import pytest
 
+import train_elt as elt
 from eltkit.artifact import model_byte_breakdown
 from eltkit.cli import dispatch
-from eltkit.report import charts, legacy
+from eltkit.report import charts
 from eltkit.report.smoothing import Reading, moving_mean, spread
 
 ROOT = Path(__file__).parent.parent
@@ -168,30 +168,34 @@ def test_a_report_imports_neither_torch_nor_the_script(tmp_path):
     assert not {"torch", "train_elt"} & set(modules)
 
 
-@pytest.mark.parametrize("name", ["format1_fisher_brotli.elt", "format1_rowwise_zstd.elt"])
-def test_an_artifact_of_version_0_1_0_is_divided_as_that_version_did(name):
-    assert legacy.model_bytes((ROOT / "tests/fixtures" / name).read_bytes()) == DIVIDED_BY_0_1_0[name]
-
-
-def test_an_artifact_of_another_model_stays_in_one_piece():
-    blob = (ROOT / "tests/fixtures/format1_fisher_brotli.elt").read_bytes()
-    prefix = blob[: legacy.PREFIX.size]
-    payload = legacy.payload_of(blob)
-    assert b"head_gain=1" in payload
-    other_model = prefix + brotli.compress(payload.replace(b"head_gain=1", b"head_gain=0"), quality=1)
-    later_format = b"ELT\2" + blob[4:]
-    for other in other_model, later_format:
-        assert legacy.model_bytes(other) == {"model": len(other)}
-
-
-def test_the_bytes_are_those_that_the_run_states(tmp_path, report):
-    folder = write_run(tmp_path / "a", result={"model_bytes": {"header": 100, "experts": 700}, "bytes_code": 200})
+def drawn_bytes(report, folder, blob, **result):
+    write_run(folder, result=result)
+    (folder / "model.elt").write_bytes(blob)
     drawn = report(folder).charts["Where the bytes went"]
-    assert list(drawn.items()) == [
-        ("experts", ["700", "70.0%"]),
-        ("code", ["200", "20.0%"]),
-        ("header", ["100", "10.0%"]),
-    ]
+    return {name: int(cells[0].replace(",", "")) for name, cells in drawn.items()}
+
+
+@pytest.mark.parametrize("name", DIVIDED_BY_0_1_0)
+def test_an_artifact_of_version_0_1_0_is_divided_as_that_version_did(name, tmp_path, report):
+    blob = (ROOT / "tests/fixtures" / name).read_bytes()
+    config = vars(elt.load_model(blob).shape)
+    assert drawn_bytes(report, tmp_path / "a", blob, config=config) == DIVIDED_BY_0_1_0[name]
+    assert model_byte_breakdown(blob) == DIVIDED_BY_0_1_0[name]
+
+
+def test_the_stated_layout_divides_any_model_and_a_wrong_one_leaves_it_whole(tmp_path, report):
+    name = "format1_fisher_brotli.elt"
+    blob = (ROOT / "tests/fixtures" / name).read_bytes()
+    layout = elt.layout_of(elt.load_model(blob))
+    layout["matrices"] = {name.replace("embed", "experts"): shape for name, shape in layout["matrices"].items()}
+    drawn = drawn_bytes(report, tmp_path / "a", blob, **layout)
+    assert drawn["other matrices"] == DIVIDED_BY_0_1_0[name]["embedding"]
+    assert list(drawn.values()) == sorted(drawn.values(), reverse=True)
+
+    wrong = [{"small_parameters": 9}, {"small_parameters": None}, {"matrices": {"a": [10**6, 10**6]}}, {"matrices": 1}]
+    for number, change in enumerate(wrong):
+        assert drawn_bytes(report, tmp_path / str(number), blob, **layout | change) == {"model": len(blob)}
+    assert drawn_bytes(report, tmp_path / "later format", b"ELT\x63" + blob[4:], **layout) == {"model": len(blob)}
 
 
 def test_latency_is_the_lower_quartile_with_a_bar_to_the_upper(tmp_path, report):

@@ -9,7 +9,7 @@ import pytest
 
 import train_elt as elt
 from eltkit.arguments import seed_list
-from eltkit.runs import clean_environment, find_runs, launch, open_run, read_runs
+from eltkit.runs import clean_environment, find_runs, launch, open_run, parse_settings, read_runs
 from eltkit.tables import table
 
 RECORD = Path(__file__).parent / "fixtures" / "released" / "record"
@@ -69,6 +69,12 @@ def test_a_launch_that_fails_says_so(tmp_path, source, cause):
     (tmp_path / "script.py").write_text(source)
     with pytest.raises(elt.UserError, match=cause):
         launch(Path("run"), {}, tmp_path / "script.py", cwd=tmp_path)
+
+
+def test_a_synonym_sets_its_knob_and_may_not_contradict_it():
+    assert parse_settings(["smear_gate_enabled=1", "SEED=1", "SEED=2"]) == {"INPUT_SMEAR": "1", "SEED": "2"}
+    with pytest.raises(elt.UserError, match="SMEAR_GATE_ENABLED and INPUT_SMEAR are one knob"):
+        parse_settings(["INPUT_SMEAR=0", "SMEAR_GATE_ENABLED=1"])
 
 
 def test_seeds_are_different_numbers_with_commas():

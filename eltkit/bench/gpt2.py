@@ -1,5 +1,6 @@
 """GPT-2 as the network under the mixer: it is about as strong as a top record, and anyone can download it."""
 
+import hashlib
 import io
 import unicodedata
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from transformers import AutoTokenizer, GPT2Model
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.pytorch_utils import Conv1D
 
-from train_elt import sha256, write_file
+from train_elt import write_file
 
 MODEL = "openai-community/gpt2"
 WINDOW, STRIDE = 1024, 512
@@ -52,7 +53,8 @@ class Gpt2:
 
     def cached_states(self, ids: list[int], cache: Path) -> torch.Tensor:
         """One file for each document, so that an interrupted run loses nothing."""
-        path = cache / f"gpt2-{sha256(repr((ids, self.dtype)).encode())[:32]}.npy"
+        key = hashlib.sha256(repr((ids, self.dtype)).encode()).hexdigest()
+        path = cache / f"gpt2-{key[:32]}.npy"
         if not path.exists():
             np.save(buffer := io.BytesIO(), torch.cat(list(self.final_states(ids))).numpy())
             write_file(path, buffer.getvalue())

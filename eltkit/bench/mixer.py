@@ -16,6 +16,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import train_elt as elt
+from eltkit.codec.text import spell
 from eltkit.runs import open_run
 from eltkit.tables import table
 from train_elt import Config, Corpus, Mixer, Proposal, network_evidence, require
@@ -108,7 +109,8 @@ def gain(args: argparse.Namespace, corpus: Corpus) -> None:
     else:
         from eltkit.bench.gpt2 import Gpt2  # transformers is an extra, and slow to import
 
-        gpt2 = Gpt2([tokenizer.processor.decode(document.tolist()) for document in documents], args.cache)
+        texts = [spell(tokenizer, document[document != tokenizer.bos_id].tolist()) for document in documents]
+        gpt2 = Gpt2([text.decode(errors="replace") for text in texts], args.cache)
         print(f"{int(gpt2.logit_bias.count_nonzero())} tokens that the text cannot hold are out of GPT-2's softmax")
         totals = nats_by_part(gpt2.pieces, gpt2.bos_id, np.append(gpt2.bos_id, gpt2.targets), gpt2.log_probs())
     bpb = {name: bits_per_byte(nats, text_bytes) for name, nats in totals.items()}

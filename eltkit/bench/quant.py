@@ -85,7 +85,7 @@ def measure(blob: bytes, model: elt.Model, corpus: elt.Corpus, validation: tuple
     loaded.use_tokenizer(corpus.tokenizer)
     text_bytes = sum(corpus.tokenizer.byte_counts(row).sum() for rows in validation for row in rows.cpu().numpy())
     nats = np.sum([divergence_nats(model, loaded, rows) for rows in validation], 0)
-    contents = read_contents(blob)
+    contents = read_contents(blob, elt.layout_of(model))
     sizes = divide_bytes(blob, contents)
     side_bytes = sum(sizes[name] for name in contents.section_bytes)
     entropy_bytes = max(sum(contents.entropy_bytes.values()), 1)

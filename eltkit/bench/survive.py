@@ -28,9 +28,10 @@ import torch
 import train_elt
 from eltkit import tables
 from eltkit.bench.forks import PATIENCE_SECONDS, forked, statuses
+from eltkit.records.submission import sha256
 from eltkit.runs import SCRIPT, clean_environment, launch_command, parse_settings
 from eltkit.runs.folder import read_run
-from train_elt import Pretrainer, read_checkpoint, require, sha256
+from train_elt import Pretrainer, read_checkpoint, require
 
 SETTINGS = dict(PRESET="tiny", CHECKPOINT_SECONDS="1e-9", VAL_MAX_TOKENS="1000")  # a checkpoint after every step
 PHASES = {

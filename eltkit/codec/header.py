@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from eltkit.codec import kernels
-from eltkit.runs import Run
-from train_elt import KNOBS, MIXER_SOURCE, require
+from eltkit.runs import SCRIPT, Run
+from train_elt import KNOBS, require
 
 MAGIC = b"ELZ"
 # A release that changes one bit of any probability takes the next number, and freezes the decoder before it.
@@ -48,7 +48,7 @@ def knobs_hash(run: Run) -> bytes:
 
 def platform_hash() -> bytes:
     """Of what rounds the arithmetic."""
-    software = torch.__version__, platform.libc_ver(), MIXER_SOURCE, kernels.SOURCE
+    software = torch.__version__, platform.libc_ver(), SCRIPT.read_bytes(), kernels.SOURCE
     hardware = platform.machine(), torch.backends.cpu.get_cpu_capability()
     return digest(repr((software, hardware)).encode(), 4)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizer
 
-from train_elt import Tokenizer
+from train_elt import Speller, Tokenizer
 
 
 class EltTokenizer(PreTrainedTokenizer):
@@ -43,12 +43,17 @@ class EltTokenizer(PreTrainedTokenizer):
         return self._decode([self._convert_token_to_id_with_added_voc(token) for token in tokens])
 
     def _decode(self, token_ids: int | list[int], skip_special_tokens: bool = False, *args: Any, **kwargs: Any) -> str:
-        core, added, parts, opens = self.core, self.added_tokens_decoder, [], False
+        core = self.core
+        added = self.added_tokens_decoder
+        speller = Speller(core)
+        parts = []
+        opens = False
         for token in [token_ids] if isinstance(token_ids, int) else token_ids:
             if token in added:
                 parts.append(b"" if skip_special_tokens and added[token].special else added[token].content.encode())
+                speller = Speller(core)  # a CaseOps marker does not reach past a special token
             else:
-                parts.append(core.pieces[token][int(opens and core.loses_space[token]) :])
+                parts.append(speller(token)[int(opens and core.loses_space[token]) :])
             opens = token == core.bos_id
         return b"".join(parts).decode(errors="replace")
 

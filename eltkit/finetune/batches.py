@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_elt import Tokenizer
+from eltkit.sample import Continuation, prompt_tokens
+from train_elt import Model, Tokenizer
 
 
 class Example(NamedTuple):
@@ -31,8 +32,17 @@ class Batch(NamedTuple):
     mask: Tensor  # [B, T]: 1 where the target is a token of the response
 
 
-def response_text(tokenizer: Tokenizer, response: Sequence[int]) -> str:
-    return tokenizer.decode(response).decode(errors="replace")
+def response_text(tokenizer: Tokenizer, prompt: str, response: Sequence[int]) -> str:
+    """As `elt sample` prints it. Under CaseOps the prompt's last word may go on in capitals."""
+    continuation = Continuation(tokenizer, prompt, prompt_tokens(tokenizer, prompt))
+    return "".join(map(continuation.add, response)) + continuation.end()
+
+
+def response_log_probs(model: Model, batch: Batch, loops: int = 0, temperature: float = 1.0) -> Tensor:
+    """[B, T]: of each token of a response, and 0 elsewhere."""
+    tokens = batch.rows[:, :-1]
+    logits = model.logits(model(tokens, loops), tokens) / temperature
+    return logits.log_softmax(-1).gather(-1, batch.rows[:, 1:, None])[..., 0] * batch.mask
 
 
 @functools.lru_cache(2)

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from eltkit.finetune.batches import Batch, Example, draw
+from eltkit.finetune.batches import Batch, Example, draw, response_log_probs
 from eltkit.finetune.reward import Problem, Reward
 from eltkit.finetune.tuner import Tuner
 from eltkit.runs import Run
 from eltkit.sample import Sampling, generate, prompt_tokens
-from train_elt import Config, Model, Step, UserError, add_terms, sha256, token_nats
+from train_elt import Config, Model, Step, UserError
 
 STD_FLOOR = 1e-4
 SILENT_STEPS = 20  # steps without a difference in correctness inside any group, before a warning
@@ -54,8 +55,8 @@ def grpo_terms(new: Tensor, old: Tensor, reference: Tensor, advantage: Tensor, p
 
 class Reinforced(Tuner):
     def __init__(self, base: Run, cfg: Config, problems: Sequence[Problem], reward: Reward, plan: Rollouts) -> None:
-        data = sha256(json.dumps([problem[1:] for problem in problems]).encode())
-        super().__init__(base, cfg, method="grpo", data=data, **dataclasses.asdict(plan), **reward.settings())
+        data = [problem[1:] for problem in problems]
+        super().__init__(base, cfg, "grpo", data, **dataclasses.asdict(plan), **reward.settings())
         self.problems = problems
         self.reward = reward
         self.rollouts = plan
@@ -89,10 +90,8 @@ class Reinforced(Tuner):
         return self.sample(self.cfg.seed + 1, number, 1)[1]
 
     def log_probs(self, model: Model, batch: Batch) -> Tensor:
-        """Of each response token, under the distribution that is sampled. 0 elsewhere, so no ratio overflows there."""
-        tokens = batch.rows[:, :-1]
-        logits = model.logits(model(tokens, self.rollouts.loops), tokens) / self.rollouts.temperature
-        return -token_nats(logits, batch.rows[:, 1:]) * batch.mask
+        """Under the distribution that is sampled. They are 0 outside the responses, so no ratio overflows there."""
+        return response_log_probs(model, batch, self.rollouts.loops, self.rollouts.temperature)
 
     def improve(self, examples: list[Example], advantage: Tensor, step: int, progress: float) -> dict[str, Tensor]:
         """Update on some rollouts, and return the last update's terms: means over a response, then over responses."""
@@ -101,16 +100,16 @@ class Reinforced(Tuner):
         references = [self.log_probs(self.reference, batch) for batch in batches]
         olds = []
         for update in range(plan.updates):
-            totals: dict[str, Tensor] = {}
+            totals: dict[str, Any] = defaultdict(float)
             for number, batch in enumerate(batches):
                 new = self.log_probs(self.model, batch)
                 if not update:
                     olds.append(new.detach())
                 terms = grpo_terms(new, olds[number], references[number], advantage[batch.numbers, None], plan)
                 weights = batch.mask / batch.mask.sum(1, keepdim=True) / len(examples)
-                sums = {name: (term * weights).sum() for name, term in terms.items()}
-                sums["loss"].backward()
-                totals = add_terms(totals, sums)
+                (terms["loss"] * weights).sum().backward()
+                for name, term in terms.items():
+                    totals[name] += (term.detach() * weights).sum()
             totals["grad_norm"] = self.optimizer.step(step * plan.updates + update, progress)
         return totals
 

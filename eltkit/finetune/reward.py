@@ -70,7 +70,8 @@ class Reward:
 
     def mark(self, tokenizer: Tokenizer, problem: Problem, response: Sequence[int]) -> Mark:
         """A response that was cut off at the limit is never well formatted."""
-        text, ended = response_text(tokenizer, response).strip(), response[-1] == tokenizer.bos_id
+        text = response_text(tokenizer, problem.prompt, response).strip()
+        ended = response[-1] == tokenizer.bos_id
         match = re.fullmatch(self.format, text, re.DOTALL) if ended else None
         if not match:
             correct = 0.0

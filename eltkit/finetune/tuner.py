@@ -5,7 +5,10 @@ A step depends only on the weights, the seed and its number, so a resumed run re
 
 from __future__ import annotations
 
+import hashlib
 import itertools
+import json
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +20,7 @@ from eltkit.finetune.batches import Batch, Example, batches
 from eltkit.finetune.settings import pretraining_rates, stored_options
 from eltkit.runs import Run
 from eltkit.sample import generate
-from train_elt import Config, RunFolder, Trainer, World, calibrate, ceil_div, model_cap, require
+from train_elt import Config, RunFolder, Trainer, World, calibrate, layout_of, require
 
 FREE_TEXT_TOKENS = 256  # in a row of the text that the starting model writes for calibration
 
@@ -46,11 +49,14 @@ class Tuner(Trainer):
 
     folder: TuningFolder
 
-    def __init__(self, base: Run, cfg: Config, **options: Any) -> None:
-        """`options` are all that decides the weights besides the knobs, with "method" and the hash of the "data"."""
+    def __init__(self, base: Run, cfg: Config, method: str, data: object, **options: Any) -> None:
+        """`data` and `options` are, as JSON, all that decides the weights besides the knobs."""
         super().__init__(cfg, TuningFolder(Path(cfg.out_dir), World.join({})), base.tokenizer)
         self.base = base
-        self.options: dict[str, Any] = options | {
+        self.options: dict[str, Any] = {
+            "method": method,
+            "data": hashlib.sha256(json.dumps(data).encode()).hexdigest(),
+            **options,
             "base_model": base.model_sha256,
             "pretraining_rates": pretraining_rates(base),
         }
@@ -78,7 +84,7 @@ class Tuner(Trainer):
     def calibration_batches(self) -> Iterator[Tensor]:
         """Half the task's text and half the starting model's own, so that rounding also spares what it knew before."""
         cfg = self.cfg
-        half = ceil_div(cfg.calibration_tokens, 2)
+        half = math.ceil(cfg.calibration_tokens / 2)
         task_rows = (batch.rows for n in itertools.count() for batch in self.batches(self.calibration_examples(n)))
         tokens = 0
         while tokens < half:
@@ -87,7 +93,7 @@ class Tuner(Trainer):
             tokens += rows.numel()
 
         width = min(cfg.train_seq_len, FREE_TEXT_TOKENS)
-        openings = [[cfg.bos_id]] * ceil_div(half, width)
+        openings = [[cfg.bos_id]] * math.ceil(half / width)
         generator = torch.Generator().manual_seed(cfg.seed)
         texts = generate(self.base.model.to(self.world.device), openings, width, generator=generator)
         for batch in self.batches([Example([cfg.bos_id], text) for text in texts]):
@@ -102,10 +108,11 @@ class Tuner(Trainer):
             "train_seconds": self.schedule.seconds,
             "bytes_model": len(artifact),
             "export_seconds": self.world.now() - started,
+            **layout_of(self.model),
         }
         self.folder.write_json("training.json", figures)
         self.folder.write("model.elt", artifact)
-        self.log(f"{self.folder.path / 'model.elt'}: {len(artifact):,} bytes of at most {model_cap(self.cfg):,}")
+        self.log(f"{self.folder.path / 'model.elt'}: {len(artifact):,} bytes")
 
     def tune(self) -> None:
         """Leave model.elt in the folder, doing only what an earlier start has not."""

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from eltkit.artifact import Layout
 from eltkit.records import data
 from eltkit.records.findings import FAIL, Finding, guarded, judge, logged, read_log, rounds_to, within
 from eltkit.records.pages import artifact_run, figure_lines, validation_text
-from eltkit.records.submission import PACKED, README, REQUIREMENTS, SOURCE, TRACKS, configured_limits, headline
+from eltkit.records.submission import PACKED, README, REQUIREMENTS, SOURCE, TRACKS, configured_limits, headline, sha256
 from eltkit.runs.folder import LOG, MODEL, SCHEDULE, TOKENIZER, Submission, name_in_record
-from train_elt import config_from_json, load_model, sha256
+from train_elt import config_from_json, layout_of, load_model
 
 # Where a log prints each figure of a seed. Wherever it does, the two must agree.
 LOGGED = {
@@ -148,6 +149,11 @@ def check_requirements(record: Path, submission: Submission) -> Iterator[Finding
     yield judge("requirements", problems, f"{REQUIREMENTS} pins the packages that ran")
 
 
+def sizes_in(layout: Layout) -> list[Any]:
+    """Without the matrices' names, which a later script may change."""
+    return [*layout["matrices"].values(), layout["small_parameters"]]
+
+
 def check_artifact(record: Path, submission: Submission) -> Iterator[Finding]:
     seed = submission["artifact_seed"]
     run = artifact_run(submission)
@@ -158,6 +164,8 @@ def check_artifact(record: Path, submission: Submission) -> Iterator[Finding]:
     parameters = sum(parameter.numel() for parameter in model.parameters())
     figures = {"bytes_model": len(blob), "model_sha256": sha256(blob), "parameters": parameters}
     problems = [f"{name} is {run[name]}, and {value} on disk" for name, value in figures.items() if run[name] != value]
+    if "layout" in submission and sizes_in(submission["layout"]) != sizes_in(layout_of(model)):
+        problems.append("its layout is not that of the model on disk")
     claimed = vars(config_from_json(config))
     for name, value in vars(model.shape).items():
         if name in config and claimed[name] != value:  # a knob may be newer than the record

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from eltkit.records.submission import sha256
 from eltkit.runs import launch
 from eltkit.runs.folder import TOKENIZER, Row, Submission
-from train_elt import Config, Corpus, config_from_json, data_folder, load_corpus, sha256, write_file
+from train_elt import Config, Corpus, config_from_json, load_corpus, write_file
 
 # The kinds of text that a record may be scored on.
 DEMO = "demo"
@@ -25,11 +26,18 @@ CHALLENGE_TOKENIZERS = "4f5e8adb", "0518df93", "97754754"
 FINEWEB_SAMPLE_SHA256 = "d104676373100ae685d683a19928b35885d45c1a2eb2ad7f86c228c7019fc20b"
 FINEWEB_SAMPLE_DOCUMENTS = 450
 FINEWEB_SAMPLE_TARGETS = 504_572
+CASEOPS_SUFFIX = "_lossless_caps_caseops_v1_reserved"
 FINEWEB_LEAST_BYTES = 151_000_000  # of the whole split; each tokenizer counts a few more
 
 
-def fineweb_folder(vocab_size: int, caseops: bool = False) -> Path:
-    return data_folder(Config(vocab_size=vocab_size, caseops_enabled="1" if caseops else "0"))
+def has_caseops(config: Mapping[str, Any]) -> bool:
+    """Of a record's stored settings. Those of version 0.1.0 lack the knob."""
+    return config.get("caseops_enabled") == "1"
+
+
+def fineweb_folder(vocab_size: int, caseops: bool) -> Path:
+    """Where `make data` puts a variant, under the challenge's name for it."""
+    return Path("data/datasets", f"fineweb10B_sp{vocab_size}{CASEOPS_SUFFIX if caseops else ''}")
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,8 @@ class Data:
         if tokenizer is None and (record / TOKENIZER).exists():
             tokenizer = record / TOKENIZER
         cfg = config_from_json(submission["config"])
+        if submission["data"]["kind"] != DEMO:  # so that, with no folder, FineWeb is found as a run finds it
+            cfg = dataclasses.replace(cfg, demo_bytes=0)
         cfg = dataclasses.replace(cfg, data_path=str(folder or ""), tokenizer_path=str(tokenizer or ""), **more)
         return Data.open(cfg)
 

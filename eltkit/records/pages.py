@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from eltkit.records.data import DEMO, FINEWEB, FINEWEB_SAMPLE, OWN, fineweb_folder
+from eltkit.records.data import DEMO, FINEWEB, FINEWEB_SAMPLE, OWN, fineweb_folder, has_caseops
 from eltkit.records.submission import REQUIREMENTS
 from eltkit.runs.folder import Submission
 from eltkit.tables import table
@@ -67,14 +67,15 @@ def checking(submission: Submission, place: str) -> Iterator[str]:
     data = submission["data"]
     seed = submission["artifact_seed"]
     size = submission["config"]["vocab_size"]
-    fineweb = fineweb_folder(size)
+    caseops = has_caseops(submission["config"])
+    fineweb = fineweb_folder(size, caseops)
     verify = f"elt verify {place}"
     reproduce = f"make reproduce RECORD={place}"
     if data["kind"] == DEMO:
         yield f"The text is the sources of SymPy {data['sympy']}, which torch installs, so nothing is downloaded."
         yield commands(f"{verify}  # audit it and score model.elt again", f"{reproduce}  # train seed {seed} again")
     elif data["kind"] == FINEWEB:
-        fetch = f"make data VOCAB_SIZE={size} TRAIN_SHARDS={data['train_shards']}"
+        fetch = f"make data VOCAB_SIZE={size} CASEOPS_ENABLED={int(caseops)} TRAIN_SHARDS={data['train_shards']}"
         yield commands(fetch, f"{verify} --data {fineweb}", reproduce)
     elif data["kind"] == FINEWEB_SAMPLE:
         yield (
@@ -128,6 +129,16 @@ def method(config: Mapping[str, Any]) -> Iterator[str]:
     if config["l_max"] > config["l_min"] and config["ilsd_weight"]:
         model += " Exits after fewer passes learn from the last one (intra-loop self-distillation)."
     yield model.format(**config)
+    if has_caseops(config):
+        yield (
+            "The text goes through CaseOps, which spells capitals as markers before small letters and loses nothing. "
+            "Markers are scored like any token and count no bytes, so the score is over the bytes of the text."
+        )
+    if config.get("canonical_pairs"):
+        yield (
+            "The model uses canonical pairs: before the softmax, it lowers the logit of each token that BPE would have "
+            "merged with the one before. That table follows from the tokenizer alone, so it is not in the artifact."
+        )
     yield (
         "The weights are quantized, with the finest steps that fit the cap, and compressed by {compressor}. "
         "Calibration uses training text alone, and its time counts as training. Every score but that before "
@@ -136,6 +147,8 @@ def method(config: Mapping[str, Any]) -> Iterator[str]:
     scoring = ["Each target is scored once, under a distribution over the whole vocabulary that is fixed before it."]
     if config["ttt_enabled"]:
         scoring.append("Test-time training learns only from targets that have been scored.")
+    if config["ttt_enabled"] and config.get("ttt_lora_rank"):
+        scoring.append(f"It trains LoRA adapters of rank {config['ttt_lora_rank']}, which start anew in each document.")
     if config["ppm_enabled"] or config["cache_enabled"]:
         scoring.append("An online mixer adds counts from the text scored so far to the network's prediction.")
     yield " ".join(scoring)
@@ -148,7 +161,8 @@ def setup(submission: Submission) -> Iterator[str]:
     yield commands(f"pip install -r {REQUIREMENTS}")
     kind = submission["data"]["kind"]
     if kind == FINEWEB:
-        variant = fineweb_folder(submission["config"]["vocab_size"]).name
+        config = submission["config"]
+        variant = fineweb_folder(config["vocab_size"], has_caseops(config)).name
         shards = submission["data"]["train_shards"]
         yield f"`$SHARDS` above is the challenge's folder `{variant}`, with its first {shards} training shards."
     if kind != DEMO:

@@ -18,14 +18,16 @@ from pathlib import Path
 from typing import Any
 
 from eltkit.arguments import add_seeds
+from eltkit.artifact import LAYOUT_KEYS
 from eltkit.outputs import staged_folder
 from eltkit.records import leaderboard, pages
 from eltkit.records import submission as sub
 from eltkit.records.audit import LOGGED, audit, failures
 from eltkit.records.data import CHALLENGE_TOKENIZERS, Data, run_seed
 from eltkit.records.pack import pack
+from eltkit.records.submission import sha256
 from eltkit.records.verify import report
-from eltkit.runs import SCRIPT, parse_settings
+from eltkit.runs import SCRIPT, knob_variables, parse_settings
 from eltkit.runs.folder import (
     FORMAT,
     FORMAT_KEY,
@@ -40,11 +42,11 @@ from eltkit.runs.folder import (
     read_run,
     read_submission,
 )
-from train_elt import KNOBS, PRESETS, Config, check_config, load_config, require, sha256, write_file, write_json
+from train_elt import PRESETS, Config, check_config, load_config, require, write_file, write_json
 
 PROJECT = "elt-golf"
 RECORDS = Path("records")
-PATH_KNOBS = {"DATA_PATH", "TOKENIZER_PATH"}
+PATH_KNOBS = {"DATA_DIR", "DATA_PATH", "TOKENIZER_PATH"}
 OWN_KNOBS = {"PRESET", "SEED", "RUN_ID", "OUT_DIR", "RESUME", "REPLAY", "ARTIFACT", "VAL_MAX_TOKENS"}
 RESULT_KEYS = (
     *LOGGED,
@@ -80,8 +82,8 @@ def checked_config(args: argparse.Namespace, settings: Mapping[str, str]) -> Con
 
 
 def warnings(args: argparse.Namespace, settings: Mapping[str, str]) -> Iterator[str]:
-    for name in sorted(map(str.upper, KNOBS)):
-        if name in os.environ and name not in settings:
+    for name, knob in sorted(knob_variables().items()):
+        if name in os.environ and knob not in settings:
             yield f"the shell's {name} is ignored; a record takes only the settings after its preset"
     if args.track != sub.CHALLENGE:
         return
@@ -108,6 +110,7 @@ def build_submission(args: argparse.Namespace, plan: Mapping[str, Any], results:
         artifact_seed=args.seeds[0],
         **plan,
         config={name: value for name, value in first["config"].items() if name.upper() not in local},
+        layout={key: first[key] for key in LAYOUT_KEYS},
         requirements=sub.pinned_requirements(first["versions"], plan["data"]),
         **{FORMAT_KEY: FORMAT},
     )

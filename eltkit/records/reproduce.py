@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from eltkit.records.audit import failures
-from eltkit.records.data import DEMO, FINEWEB, Data, fineweb_folder, other_sympy, run_seed
+from eltkit.records.data import DEMO, FINEWEB, Data, other_sympy, run_seed
 from eltkit.records.submission import PACKED
 from eltkit.records.verify import TOLERANCE_BPB, add_data_arguments
 from eltkit.runs.folder import FORMAT_KEY, SCHEDULE, Submission, name_in_record, read_submission
@@ -22,15 +22,12 @@ DEVIATIONS = 3
 
 def checked_data(args: argparse.Namespace, submission: Submission, hashes: Mapping[str, str]) -> Data:
     kind = submission["data"]["kind"]
-    folder = args.data
-    if kind == FINEWEB and not folder:
-        folder = fineweb_folder(submission["config"]["vocab_size"])
     require(
-        folder or kind == DEMO,
+        args.data or kind in (DEMO, FINEWEB),
         f"the training text of {args.record} is not distributed. If you have it, name its shards with --data; "
         "its README says how to score the artifact without it",
     )
-    data = Data.of_record(args.record, submission, folder, args.tokenizer)
+    data = Data.of_record(args.record, submission, args.data, args.tokenizer)
     wrong = [name for name, value in data.corpus.hashes().items() if value != hashes[name]]
     reasons = [f"the hash of {' and of '.join(wrong)} differs", other_sympy(submission)]
     if kind == FINEWEB and "train" in wrong:

@@ -1,5 +1,6 @@
 """A record's folder: its files, its tracks, and the figures of its submission.json."""
 
+import hashlib
 import math
 import statistics
 from collections.abc import Mapping
@@ -25,6 +26,10 @@ TRACKS = {
     "demo": Limits(16_000_000, 300_000, 120, 120),
     "open": Limits(),
 }
+
+
+def sha256(data: Any) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def configured_limits(config: Mapping[str, Any]) -> Limits:

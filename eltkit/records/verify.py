@@ -16,10 +16,10 @@ from eltkit.records import audit, foreign
 from eltkit.records.data import DEMO, Data, other_sympy, run_seed
 from eltkit.records.findings import FAIL, OK, SKIP, Finding, guarded, judge
 from eltkit.records.pages import artifact_run
-from eltkit.records.submission import PACKED, SOURCE
+from eltkit.records.submission import PACKED, SOURCE, sha256
 from eltkit.runs import SCRIPT, stored_config
 from eltkit.runs.folder import FORMAT_KEY, MODEL, TOKENIZER, Row, Submission, read_submission
-from train_elt import require, sha256
+from train_elt import require
 
 # Room for another processor's rounding, which the mixer's online learning carries along, and for a GPU's bfloat16.
 TOLERANCE_BPB = 5e-4

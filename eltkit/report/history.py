@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from eltkit.errors import require
+from eltkit.artifact import LAYOUT_KEYS, Layout, divide_bytes, is_damaged, read_contents
+from eltkit.errors import require, user_error_class
 from eltkit.report import legacy
 from eltkit.runs import StoredRun, is_record, read_runs, read_submission
 from eltkit.runs.folder import FORMAT_KEY, METRICS, MODEL, Row
@@ -25,7 +26,7 @@ class History:
     finished: bool
     rows: defaultdict[str, list[Row]]  # metrics.jsonl by event
     figures: Row  # as much of result.json as is known
-    model_bytes: dict[str, int]  # by what they hold
+    model_parts: dict[str, int]  # the artifact's bytes, by what they hold
     problems: list[str]
 
     @property
@@ -47,7 +48,7 @@ class History:
     def status(self) -> str:
         if self.finished:
             return "finished"
-        if self.model_bytes or self.rows["anytime"]:
+        if self.model_parts or self.rows["anytime"]:
             return "exported, no score yet"
         if "progress" in self.last_step:
             return f"{self.last_step['progress']:.0%} trained"
@@ -71,34 +72,42 @@ def seed_groups(runs: Sequence[History]) -> list[list[int]]:
     return groups
 
 
+def layout_of(figures: Row) -> Layout:
+    if "matrices" in figures:
+        return {key: figures[key] for key in LAYOUT_KEYS}
+    return legacy.layout_of(figures["config"])
+
+
 @functools.lru_cache(64)
-def bytes_in_artifact(path: Path, changed_ns: int) -> dict[str, int] | None:
-    """None if it is damaged. Cached, since it decodes the whole model and --watch asks again and again."""
+def parts_of(path: Path, changed_ns: int, figures_json: str) -> dict[str, int] | None:
+    """Cached, since it decodes the whole model and --watch asks again and again."""
     blob = path.read_bytes()
-    return None if legacy.is_damaged(blob) else legacy.model_bytes(blob)
+    if is_damaged(blob):
+        return None
+    try:
+        return divide_bytes(blob, read_contents(blob, layout_of(json.loads(figures_json))))
+    except (user_error_class(), KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError):
+        return {"model": len(blob)}  # the run's figures do not describe this file
 
 
-def model_bytes_of(run: StoredRun) -> dict[str, int] | None:
-    """As the run states them, or else as its artifact shows them. None if that is damaged."""
-    stated = run.figures.get("model_bytes")
-    if isinstance(stated, dict):
-        return stated
+def model_parts(run: StoredRun) -> dict[str, int] | None:
+    """The artifact's bytes by what they hold. None if it is damaged."""
     if run.model_path is None:
         return {}
-    return bytes_in_artifact(run.model_path.resolve(), run.model_path.stat().st_mtime_ns)
+    return parts_of(run.model_path.resolve(), run.model_path.stat().st_mtime_ns, json.dumps(run.figures))
 
 
 def history_of(run: StoredRun, name: str) -> History:
     rows, damaged_lines = run.read_metrics()
-    model_bytes = model_bytes_of(run)
+    parts = model_parts(run)
     scores = {LOGGED_SCORES[row["label"]]: row.get("bpb") for row in rows["score"] if row.get("label") in LOGGED_SCORES}
 
     problems = [f"{file} is damaged, and is left out" for file in run.damaged_files]
     if damaged_lines:
         problems.append(f"{METRICS}: left out {len(damaged_lines)} damaged line(s), from line {damaged_lines[0]} on")
-    if model_bytes is None:
+    if parts is None:
         problems.append(f"{MODEL}: the artifact is truncated or damaged")
-    return History(name, run.finished, rows, scores | run.figures, model_bytes or {}, problems)
+    return History(name, run.finished, rows, scores | run.figures, parts or {}, problems)
 
 
 def read_histories(folders: Sequence[Path]) -> list[History]:

@@ -94,7 +94,7 @@ def quality_against_latency(runs: Sequence[History]) -> Plot | None:
 def byte_shares(runs: Sequence[History]) -> Bars | None:
     rows = defaultdict(list)
     for number, run in enumerate(runs):
-        parts = dict(run.model_bytes)
+        parts = dict(run.model_parts)
         if parts and "bytes_code" in run.figures:
             parts["code"] = run.figures["bytes_code"]
         total = sum(parts.values())

@@ -4,7 +4,7 @@ Importing this does not import the script, and so not torch. Only the functions 
 """
 
 from eltkit.runs.folder import Metrics, StoredRun, find_runs, is_finished, is_record, read_runs, read_submission
-from eltkit.runs.launcher import SCRIPT, clean_environment, launch, launch_command, parse_settings
+from eltkit.runs.launcher import SCRIPT, clean_environment, knob_variables, launch, launch_command, parse_settings
 from eltkit.runs.model import Run, open_run, stored_config
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "find_runs",
     "is_finished",
     "is_record",
+    "knob_variables",
     "launch",
     "launch_command",
     "open_run",

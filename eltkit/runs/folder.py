@@ -167,11 +167,12 @@ def record_seed(folder: Path, submission: Submission, seed: int, result: Row) ->
     """Of another project's record, only the seed and its results are understood."""
     is_ours = FORMAT_KEY in submission
     settings = submission["config"] if is_ours else {}
+    layout = submission.get("layout", {}) if is_ours else {}  # version 0.1.0 kept none
     has_model = is_ours and seed == submission["artifact_seed"] and (folder / MODEL).exists()
     return StoredRun(
         folder,
         finished=True,
-        figures={**result, "config": {**settings, "seed": seed}},
+        figures={**layout, **result, "config": {**settings, "seed": seed}},
         metrics_path=folder / name_in_record(METRICS, seed),
         model_path=folder / MODEL if has_model else None,
         record_seed=seed,

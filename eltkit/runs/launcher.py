@@ -25,15 +25,27 @@ def installed_script() -> Path:
 SCRIPT = installed_script()
 
 
-def parse_settings(words: Iterable[str]) -> dict[str, str]:
-    """KNOB=VALUE words from a command line."""
-    from train_elt import KNOBS
+def knob_variables() -> dict[str, str]:
+    """Every variable that sets a knob, with that knob's own variable."""
+    from train_elt import KNOBS, SYNONYMS
 
-    settings = {}
+    return {name.upper(): name.upper() for name in KNOBS} | SYNONYMS
+
+
+def parse_settings(words: Iterable[str]) -> dict[str, str]:
+    """KNOB=VALUE words from a command line, under the knobs' own names. A repeated word takes its last value."""
+    variables = knob_variables()
+    given = {}
     for word in words:
         name, equals, value = word.partition("=")
-        require(equals and name.lower() in KNOBS, f"{name} is no KNOB=VALUE: `python -m train_elt --help` lists them")
-        settings[name.upper()] = value
+        is_knob = equals and name.upper() in variables
+        require(is_knob, f"{name} is no KNOB=VALUE: `python -m train_elt --help` lists them")
+        given[name.upper()] = value
+    settings = {}
+    for name, value in given.items():
+        knob = variables[name]
+        require(given.get(knob, value) == value, f"{name} and {knob} are one knob, and differ: set one")
+        settings[knob] = value
     return settings
 
 
@@ -42,9 +54,9 @@ def clean_environment(knobs: Mapping[str, object], other_knobs: Iterable[str] = 
 
     `other_knobs` names the knobs of a script other than the installed one, which must not leak in either.
     """
-    from train_elt import KNOBS, SYNONYMS, show
+    from train_elt import show
 
-    dropped = {name.upper() for name in (*KNOBS, *SYNONYMS, *other_knobs)}
+    dropped = {name.upper() for name in (*knob_variables(), *other_knobs)}
     kept = {name: value for name, value in os.environ.items() if name not in dropped}
     return kept | {name.upper(): show(value) for name, value in knobs.items()}
 

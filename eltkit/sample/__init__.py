@@ -16,7 +16,7 @@ from torch import Tensor
 from eltkit.kvcache import MOST_REWOUND, Cache, decoding
 from eltkit.runs import Run, open_run
 from eltkit.sample.speculative import speculate
-from train_elt import Model, Tokenizer, UserError, require
+from train_elt import Model, Speller, Tokenizer, UserError, require
 
 
 @dataclass(frozen=True)
@@ -143,10 +143,25 @@ def prompt_tokens(tokenizer: Tokenizer, prompt: str) -> list[int]:
     return opening + tokenizer.encode([prompt])[0]
 
 
-def needs_no_space(tokenizer: Tokenizer, prompt: str, tokens: Sequence[int]) -> bool:
-    """Whether the text is yet to start, or ends with a space that the tokenizer stripped and the model will repeat."""
-    spelt = tokenizer.decode(tokens)
-    return not spelt or (prompt[-1:].isspace() and not spelt[-1:].isspace())
+class Continuation:
+    """The text that follows a prompt, a token at a time."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: str, tokens: Sequence[int]) -> None:
+        self.tokenizer = tokenizer
+        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a character may span tokens
+        self.speller = Speller(tokenizer)  # it reads the prompt too, whose last word may go on in capitals
+        spelt = b"".join(map(self.speller, tokens))
+        # The text is yet to start, or ends with a space that the tokenizer stripped and the model will repeat.
+        self.needs_no_space = not spelt or (prompt[-1:].isspace() and not spelt[-1:].isspace())
+
+    def add(self, token: int) -> str:
+        piece = self.speller(token)
+        added_space = int(self.needs_no_space and self.tokenizer.loses_space[token])
+        self.needs_no_space &= not piece
+        return self.decoder.decode(piece[added_space:])
+
+    def end(self) -> str:
+        return self.decoder.decode(b"", final=True)
 
 
 def stream_text(
@@ -165,19 +180,15 @@ def stream_text(
     require(seed is None or 0 <= seed < 2**63, f"a seed of {seed} is impossible: give 0 to 2^63 - 1")
     generator.manual_seed(generator.seed() if seed is None else seed)
     rows = [prompt_tokens(tokenizer, prompt) for prompt in prompts]
-    spaced = [needs_no_space(tokenizer, *pair) for pair in zip(prompts, rows, strict=True)]
-    decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in rows]  # a character may span tokens
+    continuations = [Continuation(tokenizer, *pair) for pair in zip(prompts, rows, strict=True)]
     for step in stream_tokens(
         run.model, rows, max_tokens, loops=loops, sampling=sampling, generator=generator, stop=tokenizer.bos_id
     ):
         for row, token in step.items():
-            piece = tokenizer.pieces[token]
-            added_space = int(spaced[row] and tokenizer.loses_space[token])
-            spaced[row] &= not piece
-            if text := decoders[row].decode(piece[added_space:]):
+            if text := continuations[row].add(token):
                 yield row, text
-    for row, decoder in enumerate(decoders):
-        if text := decoder.decode(b"", final=True):
+    for row, continuation in enumerate(continuations):
+        if text := continuation.end():
             yield row, text
 
 
