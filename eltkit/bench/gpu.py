@@ -42,7 +42,7 @@ def flops_per_token(model: Model, loops: int) -> float:
 
 def attention_kernels(trainer: Pretrainer) -> list[str]:
     with torch.profiler.profile() as profile:
-        take_step(trainer, 0, 1, 0)
+        take_step(trainer, 0, trainer.plan(0, 0))
     return sorted({event.key[:100] for event in profile.key_averages() if re.search("attention|flash|fmha", event.key)})
 
 

@@ -25,10 +25,10 @@ def warm_trainer(knobs: Mapping[str, str], world: World) -> Pretrainer:
     return trainer
 
 
-def take_step(trainer: Pretrainer, step: int, loops: int, depth: int) -> float:
+def take_step(trainer: Pretrainer, step: int, plan: Plan) -> float:
     """The seconds of one whole step: reading rows, both passes, the optimizers and the average."""
     started = trainer.world.now()
-    trainer.backward(trainer.batches(step), Plan(loops, depth, 0.5))
+    trainer.backward(trainer.batches(step), plan)
     trainer.optimizer.step(step, 0.5)
     return trainer.world.now() - started
 
@@ -37,10 +37,14 @@ def step_seconds(trainer: Pretrainer, repeats: int) -> dict[str, float]:
     """The median for each kind of step. The kinds take turns, so that a drift in the machine's speed reaches all."""
     times: dict[str, list[float]] = {}
     for step in range(repeats):
-        loops, depth, _ = trainer.plan(step, 1)
-        plans = {"flat": (1, 0)} | ({"looped": (loops, 0)} if loops > 1 else {})
-        for name, plan in (plans | ({"looped with ILSD": (loops, depth)} if depth else {})).items():
-            times.setdefault(name, []).append(take_step(trainer, step, *plan))
+        last = trainer.plan(step, 1)._replace(lam=0.5)
+        plans = {"flat": last._replace(loops=1, depth=0)}
+        if last.loops > 1:
+            plans["looped"] = last._replace(depth=0)
+        if last.depth:
+            plans["looped with ILSD"] = last
+        for name, plan in plans.items():
+            times.setdefault(name, []).append(take_step(trainer, step, plan))
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 

@@ -199,7 +199,7 @@ class WorkCounter(TorchDispatchMode):
 
     def figures(self, listed: int = 30) -> dict[str, Any]:
         """The totals, their parts by kind of kernel, and the kernels that move the most bytes or launch most often."""
-        kernels = [dict(name=name, **work.figures()) for (_, name), work in self.kernels.items()]
+        kernels: list[Any] = [dict(name=name, **work.figures()) for (_, name), work in self.kernels.items()]
         return dict(
             self.total().figures(),
             by_kind={kind: self.total(kind).figures() for kind, _ in sorted(self.kernels)},
