@@ -16,7 +16,7 @@ V, BOS, CHUNK = 18, 1, 4
 TOKENIZER = SimpleNamespace(pieces=[b"", b"", *(bytes([97 + i]) for i in range(V - 2))], bos_id=BOS)
 LORA = dict(ttt_enabled=True, ttt_lora_rank=3, ttt_lora_alpha=6.0, ttt_lora_lr=0.01, ttt_chunk_size=CHUNK)
 SMALL = LORA | dict(vocab_size=V, model_dim=16, rope_dims=4, l_max=2, train_seq_len=6, doc_attention=True)
-SMALL |= dict(ttt_batch_size=2, ppm_enabled=False, ppm_memory_mb=1)
+SMALL |= dict(ttt_batch_size=2, ttt_piece_tokens=18, ppm_enabled=False, ppm_memory_mb=1)
 RICH = EVERY_PIECE | dict(short_window=3, num_heads=4, num_kv_heads=2, lane_start=3, input_smear=True)
 
 
@@ -97,7 +97,7 @@ def test_it_gains_on_a_long_document_and_never_on_random_tokens():
 def test_ranks_share_every_target_once_and_the_work_evenly(ranks):
     lengths = np.random.default_rng(0).lognormal(5.5, 1.1, 2000).astype(int) + 1
     tokens, cfg = text(*lengths), tiny_config(**SMALL | dict(ttt_chunk_size=48, ttt_batch_size=8))
-    pieces = list(elt.document_pieces(tokens, BOS, 512))
+    pieces = list(elt.document_pieces(tokens, BOS, 1536, 512))
     shares = [elt.lay_out(pieces, tokens, cfg, elt.World(rank, ranks)) for rank in range(ranks)]
     places = np.concatenate([rows.places[rows.places >= 0] for rows in shares])
     targets = np.concatenate([rows.targets[rows.places >= 0] for rows in shares])
@@ -114,7 +114,7 @@ def test_a_rate_that_diverges_is_an_error():
 @pytest.mark.parametrize("targets", [1500, 10], ids=["several rounds", "a rank with no document"])
 def test_two_ranks_score_as_one(targets, tmp_path, data, tiny_run):
     env = dict(ARTIFACT=tiny_run / "model.elt", TTT_ENABLED=1, TTT_LORA_RANK=4, TTT_BATCH_SIZE=2, TTT_LORA_LR=3e-4)
-    env |= dict(VAL_MAX_TOKENS=targets, PPM_ENABLED=1, MODEL_DIM="", ROPE_DIMS="", MLP_MULT="", TRAIN_SEQ_LEN="")
+    env |= dict(VAL_MAX_TOKENS=targets, TTT_PIECE_TOKENS=192, PPM_ENABLED=1, MODEL_DIM="", ROPE_DIMS="", MLP_MULT="", TRAIN_SEQ_LEN="")
     one = run_small(tmp_path / "one", data, **env)
     ends, printed = run_forked(tmp_path / "two", data, 2, **env)
     assert ends == [0, 0], printed
