@@ -192,7 +192,7 @@ def test_format_overrides_the_extension(tmp_path, clean):
         ("a.json", b'[{"text": "a"}]', "line 1: a list, not an object"),
         ("a.txt", b"line\n" * 20_000 + b"caf\xe9", "line 20001: invalid UTF-8 (byte 0xE9)"),
         ("a.txt", "text".encode("utf-16-le"), "line 1: a NUL byte"),
-        ("a.jsonl.zst", zstd(CLEAN)[:-5], "ends inside a zstd frame"),
+        ("a.jsonl.zst", zstd(CLEAN)[:-5], "is damaged"),
         ("a.jsonl.gz", gzip.compress(CLEAN)[:-20], "is damaged"),
         ("a.jsonl.gz", CLEAN, "not what its extension says"),
         ("a.jsonl.zst", CLEAN, "not what its extension says"),
