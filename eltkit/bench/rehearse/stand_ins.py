@@ -16,7 +16,7 @@ from torch import Tensor
 
 import train_elt
 from eltkit.bench.rehearse.meter import around
-from train_elt import PIECE_WINDOWS, Config, Corpus, Stream, World
+from train_elt import Config, Corpus, Stream, World
 
 # FineWeb's documents are about log-normal in length.
 PAGE_MEDIAN_CHARACTERS = 1900
@@ -89,7 +89,7 @@ def one_round(cfg: Config, corpus: Corpus, text: np.ndarray) -> tuple[Config, Co
     """Score as much of a text as one rank reads in a round, since a round that is not full costs more for a target."""
     targets = cfg.val_max_tokens or SCORED_TARGETS
     if cfg.ttt_by_document and not cfg.val_max_tokens:
-        targets = cfg.ttt_batch_size * PIECE_WINDOWS * (cfg.eval_seq_len or cfg.window)
+        targets = cfg.ttt_batch_size * cfg.ttt_piece_tokens
     # The score at each L must leave some targets out, as on the whole split, or the script would skip a pass.
     cfg = replace(cfg, anytime_max_tokens=min(cfg.anytime_max_tokens, targets // 2))
     return cfg, Corpus(corpus.tokenizer, corpus.train, Stream({"rehearsal": np.resize(text, targets + 1)}))
