@@ -2,18 +2,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --quiet --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet
 
 # The null GPU needs a CUDA build of torch: TORCH picks its version, or CUDA_VENV names an environment that has one.
 TORCH ?=
 OWN_CUDA_VENV := .venv-cuda/$(or $(TORCH),newest)
 
-.PHONY: run test setup check data gpu-check gpu-rehearse reproduce
+.PHONY: run test test-slow setup check data gpu-check gpu-rehearse reproduce
 
 run: .venv/run.stamp
 	PRESET=$${PRESET:-demo} $(BIN)/python train_elt.py
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/harnesses.stamp
+	$(PYTEST) -m slow
 
 setup: .venv/setup.stamp
 
@@ -44,6 +48,11 @@ reproduce: setup
 .venv/setup.stamp: .venv/run.stamp
 	@echo "Installing the kit's packages and the test tools in .venv"
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+.venv/harnesses.stamp: .venv/setup.stamp
+	@echo "Installing lm-eval and trl in .venv"
+	$(INSTALL) --editable '.[harnesses]'
 	touch $@
 
 $(OWN_CUDA_VENV)/stamp:

@@ -25,7 +25,7 @@ COMMANDS = {
     "record": Command("records.record", "run a preset over several seeds and write the challenge's folder"),
     "verify": Command("records.verify", "audit a record"),
     "reproduce": Command("records.reproduce", "run a record again and compare"),
-    "compare": Command("experiments.compare", "statistics over groups of runs"),
+    "compare": Command("experiments.compare", "statistics and a verdict for runs that exist"),
     "report": Command("report", "one HTML page for some runs, or for a live one"),
     "sample": Command("sample", "generate text at any depth"),
     "export": Command("export", "write a Hugging Face folder"),

@@ -18,6 +18,6 @@ FOR_BENCHMARKS_ONLY = {
     "a run's phases": "main run prepare export_model score_artifact keep_freed_memory graphs_compiled",
     "training": "parse_knob data_folder model_cap Stream Log Pretrainer Plan read_checkpoint",
     "the model": "Linear new_model read_rows",
-    "scoring": "Validation for_scoring predictions PIECE_WINDOWS",
+    "scoring": "Validation for_scoring predictions",
     "the mixer": "Proposal PROPOSALS TARGET_LOG_PROB network_evidence spread_score",
 }

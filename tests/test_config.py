@@ -49,7 +49,7 @@ def test_a_preset_can_be_made_shallower():
 @pytest.mark.parametrize(
     "settings",
     [
-        "PRESET=huge", "ITERATIONS=1e3", "ITERATIONS=0", "SEED=-1", "MATRIX_LR=fast", "MATRIX_LR=nan", "MATRIX_LR=inf",
+        "PRESET=huge", "ITERATIONS=1e-3", "ITERATIONS=0", "SEED=-1", "MATRIX_LR=fast", "MATRIX_LR=nan", "MATRIX_LR=inf",
         "COMPILE=yes", "EMA_DECAY=1.5", "COMPRESSOR=gzip", "SHORT_LAYERS=first", "SHORT_LAYERS=99", "MATRIX_BITS=9",
         "MODEL_DIM=30 NUM_HEADS=4", "NUM_HEADS=4 NUM_KV_HEADS=3", "ROPE_DIMS=3", "ROPE_DIMS=4096",
         "LOOP_START=2 LOOP_END=1", "LOOP_END=3 NUM_LAYERS=3", "L_MIN=3 L_MAX=2", "EVAL_L=2 L_MAX=1", "EVAL_STRIDE=9999",
@@ -194,3 +194,17 @@ def test_a_missing_c_compiler_is_one_message_with_no_traceback(ranks, tmp_path, 
     ends, printed = run_forked(tmp_path / "run", data, ranks, PPM_ENABLED=1, CC="no-such-cc")
     assert ends == [1] * ranks and not (tmp_path / "run").exists()
     assert printed.count("error: ") == 1 and "CC=no-such-cc" in printed and "Traceback" not in printed
+
+
+def test_a_whole_number_may_be_written_with_an_exponent():
+    cfg = elt.load_config({"ITERATIONS": "1e3", "MAX_ARTIFACT_BYTES": "16e6", "SEED": str(2**63 - 1)})
+    assert (cfg.iterations, cfg.max_artifact_bytes, cfg.seed) == (1000, 16_000_000, 2**63 - 1)
+
+
+def test_a_knob_of_the_other_kind_of_ttt_is_named():
+    def warnings(**env):
+        return list(elt.unread_ttt_knobs(elt.load_config(env), elt.given_knobs(env)))
+
+    [warning] = warnings(PRESET="golf", TTT_LR="0.01")
+    assert "TTT_LR" in warning and "TTT_LORA_RANK=0" in warning
+    assert not warnings(PRESET="golf", TTT_LR="0.01", TTT_LORA_RANK="0")

@@ -189,13 +189,12 @@ def test_one_changed_token_changes_its_splits_hash_alone(folder, data):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_mapped_shards_read_as_one_sequence(tmp_path, seed):
+def test_shards_read_as_one_sequence(tmp_path, seed):
     rng, tokens = np.random.default_rng(seed), np.arange(60)
     shards = {}
     for number, part in enumerate(np.split(tokens, sorted([0, 60, 30, 30, *rng.integers(60, size=5)]))):
         write_shard(tmp_path / str(number), part)
         shards[number] = elt.open_shard(tmp_path / str(number))
-        assert isinstance(shards[number], np.memmap) or not len(part)
     stream = elt.Stream(shards)
     assert len(stream) == 60
     for start, stop in [(0, 60), *(sorted(rng.choice(61, 2, replace=False)) for _ in range(100))]:

@@ -28,7 +28,8 @@ def allowed_parts(part):
         return SHARED
     if part in COMMAND_LINE:
         return COMMAND_LINE | SHARED
-    others = {"bench": JOBS, "finetune": {"sample"}}  # benchmarks measure the jobs, and rollouts are samples
+    # Benchmarks measure the jobs, rollouts are samples, and a sweep ends with a report.
+    others = {"bench": JOBS, "finetune": {"sample"}, "experiments": {"report"}}
     return SHARED | {"runs", part} | others.get(part, set())
 
 

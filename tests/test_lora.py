@@ -114,10 +114,26 @@ def test_a_rate_that_diverges_is_an_error():
 @pytest.mark.parametrize("targets", [1500, 10], ids=["several rounds", "a rank with no document"])
 def test_two_ranks_score_as_one(targets, tmp_path, data, tiny_run):
     env = dict(ARTIFACT=tiny_run / "model.elt", TTT_ENABLED=1, TTT_LORA_RANK=4, TTT_BATCH_SIZE=2, TTT_LORA_LR=3e-4)
-    env |= dict(VAL_MAX_TOKENS=targets, TTT_PIECE_TOKENS=192, PPM_ENABLED=1, MODEL_DIM="", ROPE_DIMS="", MLP_MULT="", TRAIN_SEQ_LEN="")
+    env |= dict(
+        VAL_MAX_TOKENS=targets,
+        TTT_PIECE_TOKENS=192,
+        PPM_ENABLED=1,
+        MODEL_DIM="",
+        ROPE_DIMS="",
+        MLP_MULT="",
+        TRAIN_SEQ_LEN="",
+    )
     one = run_small(tmp_path / "one", data, **env)
     ends, printed = run_forked(tmp_path / "two", data, 2, **env)
     assert ends == [0, 0], printed
     two = read_json(tmp_path / "two/result.json")
     assert (two["ttt_bpb"], two["val_bpb"]) == pytest.approx((one["ttt_bpb"], one["val_bpb"]), abs=1e-4)
     assert (one["ttt_bpb"] < one["nn_bpb"] - 1e-3) == (targets > 48)
+
+
+def test_in_bfloat16_a_documents_place_in_its_row_does_not_show():
+    cfg, model = tiny_config(**SMALL | dict(ttt_batch_size=1)), random_model(**SMALL)
+    model.dtype = torch.bfloat16
+    first, second = (np.append(text(9), text(length, seed=1)) for length in (3, 17))  # the longer one is read first
+    nats = [elt.headline_nats(model, cfg, TOKENIZER, t, elt.World(), elt.Log()).headline[:8] for t in (first, second)]
+    assert nats[0] == pytest.approx(nats[1], abs=1e-3)

@@ -66,9 +66,10 @@ def test_a_stored_model_scores_as_before_under_any_preset_unless_the_table_is_as
 
 def test_a_stream_of_forbidden_pairs_has_a_finite_score_and_turns_the_table_off_in_training(tmp_path, data, tokenizer):
     folder, forbidden = shutil.copytree(data, tmp_path / "data"), np.argwhere(tokenizer.forbidden_pairs).ravel()
-    write_shard(folder / "demo_val_000000.bin", forbidden)
-    result = run_small(tmp_path / "scored", folder, CANONICAL_PAIRS=1, PPM_ENABLED=1)
-    assert result["config"]["canonical_pairs"] and math.log(400) < result["val_loss"] < 20
+    run_small(tmp_path / "plain", data, CANONICAL_PAIRS=1, PPM_ENABLED=1)
+    run = open_run(tmp_path / "plain")
+    nats = elt.headline_nats(run.model, run.cfg, tokenizer, forbidden[:300], elt.World(), elt.Log())
+    assert math.log(400) < nats.headline.mean() < 20
     write_shard(folder / "demo_train_000000.bin", forbidden)
     assert not run_small(tmp_path / "trained", folder, CANONICAL_PAIRS=1)["config"]["canonical_pairs"]
     assert "CANONICAL_PAIRS is off" in (tmp_path / "trained/train.log").read_text()

@@ -138,6 +138,17 @@ def test_an_unfinished_run_resumes_to_the_end_of_the_unbroken_one(capsys):
     assert_close(result, unbroken, ["nn_bpb", "val_bpb"], QUANTIZED_TOLERANCE)
 
 
+def test_an_unfinished_run_resumes_twice_with_the_old_meaning_of_its_variables(monkeypatch):
+    old_floor = read_json("unfinished/config.json")["config"]["min_lr"]
+    variables = read_json("expected.json")["variables"] | dict(OUT_DIR="unfinished", RESUME="1", MIN_LR=str(old_floor))
+    monkeypatch.setitem(elt.PRESETS[variables["PRESET"]], "canonical_pairs", True)  # a default that has changed since
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(elt.Trainer, "train", lambda _: 1 / 0)
+        elt.run(variables, elt.World())
+    elt.run(variables, elt.World())
+    assert_same_steps("unfinished", steps_of("finished"))
+
+
 def test_an_unfinished_fine_tuning_resumes_to_the_end_of_the_unbroken_one(capsys):
     unbroken = read_json("expected.json")["sft"]
     assert dispatch([*unbroken["command"].split(), "--out", "unfinished_sft", "--resume"]) == 0

@@ -114,12 +114,12 @@ def test_a_crash_before_each_file_appears_loses_nothing(tmp_path, data, undistur
         crash(tmp_path, data, type(tmp_path), "replace", lambda _, path, name=name: path.name.endswith(name), RESUME=1)
         assert not list(tmp_path.glob(f"*{name}"))
     run_small(tmp_path, data, RESUME=1)
-    assert fingerprint(tmp_path) == fingerprint(undisturbed) and not list(tmp_path.glob("*.partial"))
+    assert fingerprint(tmp_path) == fingerprint(undisturbed) and not list(tmp_path.glob("*partial"))
 
 
 def test_checkpoints_roll_by_training_time_and_clear_away_half_written_ones(tmp_path, data, monkeypatch):
     Clock(100, patch=monkeypatch.setattr)
-    (tmp_path / "checkpoint_000000001.ckpt.partial").touch()
+    (tmp_path / "checkpoint_000000001.ckpt.elt-partial").touch()
     (mine := tmp_path / "checkpoint_000000002_keep.ckpt").touch()
     trained(tmp_path, data, ITERATIONS=13)
     mine.unlink()  # it is the user's, so it is still there
@@ -218,8 +218,8 @@ def test_loading_a_checkpoint_runs_no_code(tmp_path):
 
 
 def fill_disk(patch, writes):
-    """These writes, counted from 0 after the run's config and tokenizer, find the disk full."""
-    numbers = itertools.count(-2)
+    """These writes, counted from 0 after the run's config, script and tokenizer, find the disk full."""
+    numbers = itertools.count(-3)
 
     def sync(descriptor):
         if next(numbers) in writes:
@@ -239,7 +239,7 @@ def test_a_disk_that_stays_full_keeps_the_older_checkpoints(tmp_path, data, undi
     with pytest.MonkeyPatch.context() as patch, pytest.raises(elt.UserError, match="No space left"):
         fill_disk(patch, range(2, 100))
         run_small(tmp_path, data, **EVERY_STEP, CHECKPOINT_KEEP=1)
-    assert checkpoints(tmp_path) == [2] and not list(tmp_path.glob("*.partial")) and not list(tmp_path.glob("*.elt"))
+    assert checkpoints(tmp_path) == [2] and not list(tmp_path.glob("*partial")) and not list(tmp_path.glob("*.elt"))
     run_small(tmp_path, data, RESUME=1)
     assert fingerprint(tmp_path) == fingerprint(undisturbed)
 
@@ -260,7 +260,9 @@ def test_a_run_cannot_change_to_a_replay_halfway(stopped, data, undisturbed):
 @pytest.mark.parametrize("split", ["train", "val"])
 def test_other_data_is_refused_by_name(split, stopped, tmp_path, data):
     folder = shutil.copytree(data, tmp_path / "data")
-    write_shard(folder / f"demo_{split}_000000.bin", range(20))
+    write_shard(
+        folder / f"demo_{split}_000000.bin", elt.read_tokenizer(folder / "tokenizer.model").stream(["other text"])
+    )
     with pytest.raises(elt.UserError, match=f"the hash of the {split} data was"):
         run_small(stopped, folder, RESUME=1)
 
