@@ -40,7 +40,8 @@ MOST_SHARDS = 4096
 BYTE_COUNTS = "val_bytes"  # named like a split; they give each validation token's bytes before normalisation
 MANIFEST = "datasets/manifest.json"
 FIRST_ANSWER_SECONDS = 5
-SHARD_HEADER_BYTES, SHARD_OPENING = 1024, struct.pack("<2i", 20240520, 1)  # train_elt has these, behind importing torch
+SHARD_HEADER_BYTES = 1024  # train_elt has this and the next, behind importing torch
+SHARD_OPENING = struct.pack("<2i", 20240520, 1)
 
 
 class DownloadError(Exception):
@@ -78,15 +79,16 @@ class Repository:
             url = hf_hub_url(name, remote, repo_type="dataset")
             return Repository(name, get_hf_file_metadata(url, timeout=FIRST_ANSWER_SECONDS).commit_hash)
 
-    def has(self, remote: str) -> bool:
+    def size(self, remote: str) -> int | None:
+        """A file's bytes, or None if it is not there."""
+        url = hf_hub_url(self.name, remote, repo_type="dataset", revision=self.commit)
         with explained(f"look for {remote} in {self.name}"):
             try:
-                get_hf_file_metadata(hf_hub_url(self.name, remote, repo_type="dataset", revision=self.commit))
+                return get_hf_file_metadata(url).size
             except Exception as error:
                 if http_status(error) != 404:
                     raise
-                return False
-        return True
+                return None
 
     def fetch(self, remote: str, staging: Path) -> Path:
         """Download to a folder and not to the hub's cache, which would keep a second copy."""
@@ -108,7 +110,7 @@ class Variant:
     tokenizer: str
     train_shards: int
     val_shards: int
-    val_tokens: int
+    val_tokens: int  # it tells two exports apart
     byte_count_files: int
 
     @staticmethod
@@ -117,8 +119,8 @@ class Variant:
             listed: Any = json.loads(manifest)
             datasets = {dataset["name"]: dataset for dataset in listed["datasets"]}
             if name not in datasets:
-                raise DownloadError(f"{source} has no {name}, only {', '.join(datasets)}: "
-                                    "change VOCAB_SIZE or MATCHED_FINEWEB_REPO_ID")  # fmt: skip
+                advice = "change VOCAB_SIZE or MATCHED_FINEWEB_REPO_ID"
+                raise DownloadError(f"{source} has no {name}, only {', '.join(datasets)}: {advice}")
             models = {tokenizer["name"]: tokenizer.get("model_path") for tokenizer in listed["tokenizers"]}
             stats = datasets[name]["stats"]
             return Variant(
@@ -141,7 +143,7 @@ def count_shards(repository: Repository, dataset: str, split: str) -> int:
     """Shards are numbered from 0 without a gap."""
 
     def is_absent(number: int) -> bool:
-        return not repository.has(f"datasets/datasets/{dataset}/{shard_name(split, number)}")
+        return repository.size(f"datasets/datasets/{dataset}/{shard_name(split, number)}") is None
 
     return bisect.bisect_left(range(MOST_SHARDS), True, key=is_absent)
 
@@ -175,25 +177,37 @@ def shard_tokens(path: Path) -> int | None:
     return tokens if header[:8] == SHARD_OPENING and path.stat().st_size == SHARD_HEADER_BYTES + 2 * tokens else None
 
 
+def shards_in(folder: Path, split: str) -> list[Path]:
+    return sorted(folder.glob(f"*_{split}_[0-9]*.bin"))
+
+
 def write_whole(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    partial.write_bytes(data)
-    partial.replace(path)
+    with tempfile.TemporaryDirectory(prefix=".elt-", dir=path.parent) as staging:
+        written = Path(staging, path.name)
+        written.write_bytes(data)
+        written.replace(path)
 
 
 def keep_description(repository: Repository, variant: Variant, manifest: bytes, folder: Path, model: Path) -> None:
     """Store the manifest and the tokenizer. Shards of two exports must not mix: their names and sizes are the same."""
-    tokenizer, kept = repository.read(f"datasets/tokenizers/{variant.tokenizer}"), folder / "manifest.json"
-    differs = {
-        model: model.exists() and model.read_bytes() != tokenizer,
-        kept: kept.exists() and Variant.parse(kept.read_bytes(), variant.name, kept) != variant,
-    }
-    for path in filter(differs.get, differs):
-        raise DownloadError(f"{path} differs from that of {repository.name}: set MATCHED_FINEWEB_REPO_ID to the "
-                            f"repository that it came from, or move {folder} and {model} away")  # fmt: skip
+    tokenizer = repository.read(f"datasets/tokenizers/{variant.tokenizer}")
+    kept = folder / "manifest.json"
+    advice = f"set MATCHED_FINEWEB_REPO_ID to the repository that it came from, or move {folder} and {model} away"
+    if model.exists() and model.read_bytes() != tokenizer:
+        raise DownloadError(f"{model} differs from that of {repository.name}: {advice}")
+    if kept.exists() and Variant.parse(kept.read_bytes(), variant.name, kept) != variant:
+        raise DownloadError(f"{kept} differs from that of {repository.name}: {advice}")
     write_whole(model, tokenizer)
     write_whole(kept, manifest)
+
+
+def check_validation(repository: Repository, variant: Variant, folder: Path) -> None:
+    """A run scores every validation shard in the folder, so one that is not the repository's would change the score."""
+    for path in shards_in(folder, "val"):
+        is_whole = shard_tokens(path) is not None  # the others are fetched again
+        if is_whole and repository.size(f"datasets/datasets/{variant.name}/{path.name}") != path.stat().st_size:
+            raise DownloadError(f"{path} is not in the validation split of {repository.name}: move it away")
 
 
 def missing_shards(folder: Path, split: str, count: int) -> list[str]:
@@ -263,7 +277,7 @@ def source_of(env: Mapping[str, str], vocab_size: int, caseops: bool) -> str:
 
 
 def tokens_in(folder: Path, split: str) -> int:
-    return sum(shard_tokens(path) or 0 for path in folder.glob(f"*_{split}_[0-9]*.bin"))
+    return sum(shard_tokens(path) or 0 for path in shards_in(folder, split))
 
 
 def download(env: Mapping[str, str], root: Path) -> None:
@@ -285,10 +299,9 @@ def download(env: Mapping[str, str], root: Path) -> None:
     print(f"{variant.name} from {source}: {train_shards} training shards and the validation split", flush=True)
     with locked(folder):
         keep_description(repository, variant, manifest, folder, root / "tokenizers" / tokenizer)
+        check_validation(repository, variant, folder)
         fetch_shards(repository, variant, train_shards, folder)
     val = tokens_in(folder, "val")
-    if variant.val_tokens not in (0, val):
-        print(f"warning: the manifest lists {variant.val_tokens:,} validation tokens, not {val:,}", file=sys.stderr)
     print(f"{folder} holds {tokens_in(folder, 'train'):,} training and {val:,} validation tokens")
 
 

@@ -256,7 +256,7 @@ def read_table(path: Path, format: str, only: str | None) -> Iterator[Record]:
     with path.open("rb") as file:
         try:
             for batch in table_batches(file, format, only):
-                names = [only] if only in batch.schema.names else batch.schema.names
+                names = [only] if only and only in batch.schema.names else batch.schema.names
                 for cells in zip(*map(batch.column, names), strict=True):
                     yield Record(f"{path}, row {row}", dict(zip(names, map(cell_value, cells), strict=True)))
                     row += 1

@@ -21,8 +21,7 @@ from typing import IO, Any
 
 import webencodings
 
-from eltkit.errors import user_error
-from train_elt import UserError, require
+from eltkit.errors import require, user_error
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -125,7 +124,7 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
         try:
             yield file
         except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-            raise UserError(f"{path} is damaged, or not what its extension says: {error}") from None
+            raise user_error(f"{path} is damaged, or not what its extension says: {error}") from None
 
 
 def as_text(path: Path, file: IO[bytes]) -> IO[str]:
@@ -145,15 +144,15 @@ def check_text(path: Path, text: str, first_line: int) -> None:
         cause = "a NUL byte, as in binary or UTF-16 files"
     if at >= 0:
         line = first_line + text.count("\n", 0, at)
-        raise UserError(f"{path}, line {line}: {cause}: save the file as UTF-8 text")
+        raise user_error(f"{path}, line {line}: {cause}: save the file as UTF-8 text")
 
 
 # ---- JSON Lines ----
 
 
-def missing_field(place: str, field: str, present: Iterable[str], option: str = "--text-field") -> UserError:
+def missing_field(place: str, field: str, present: Iterable[str], option: str = "--text-field") -> Exception:
     names = ", ".join(map(repr, present)) or "none"
-    return UserError(f"{place}: no field {field!r}; its fields are {names}: name the right one with {option}")
+    return user_error(f"{place}: no field {field!r}; its fields are {names}: name the right one with {option}")
 
 
 def json_records(path: Path, lines: Iterable[str]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -169,9 +168,9 @@ def json_object(place: str, line: str) -> dict[str, Any]:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
-        raise UserError(f"{place}: broken JSON ({error.msg}: column {error.colno}); {rule}") from None
+        raise user_error(f"{place}: broken JSON ({error.msg}: column {error.colno}); {rule}") from None
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{place}: JSON that cannot be read ({error})") from None
+        raise user_error(f"{place}: JSON that cannot be read ({error})") from None
     require(isinstance(record, dict), f"{place}: a {type(record).__name__}, not an object; {rule}")
     return record
 
@@ -186,7 +185,7 @@ def field_text(place: str, record: dict[str, Any], field: str, option: str = "--
         text.encode()
     except UnicodeEncodeError as error:
         half = f"\\u{ord(text[error.start]):04x}"
-        raise UserError(f"{place}: {half} is half of a surrogate pair, and has no UTF-8 form: remove it") from None
+        raise user_error(f"{place}: {half} is half of a surrogate pair, and has no UTF-8 form: remove it") from None
     return text
 
 

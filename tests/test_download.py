@@ -28,11 +28,12 @@ TOKENS = 500  # in each shard
 def manifest(vocab_size, train, val):
     name, tokenizer = f"fineweb10B_sp{vocab_size}", f"sp_bpe_{vocab_size}"
     stats = {"files_train": train, "files_val": val, "tokens_train": train * TOKENS, "tokens_val": val * TOKENS}
-    return json.dumps({
+    listed = {
         "version": "10B",
         "tokenizers": [{"name": tokenizer, "model_path": f"tokenizers/fineweb_{vocab_size}_bpe.model"}],
         "datasets": [{"name": name, "tokenizer_name": tokenizer, "path": f"datasets/{name}", "stats": stats}],
-    }).encode()  # fmt: skip
+    }
+    return json.dumps(listed).encode()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -279,3 +280,13 @@ def test_the_real_manifest(hub):
     assert (tokens(corpus(1024).train), tokens(corpus(1024).val)) == ([10, 11], [200])
     assert "the manifest lists 62,021,846 validation tokens, not 500" in output
     assert "has 195" in download(hub, 1, VOCAB_SIZE=1024, TRAIN_SHARDS=196)
+
+
+@pytest.mark.parametrize("name", ["fineweb_val_000000.bin", "fineweb_val_000002.bin"])
+def test_a_validation_shard_from_elsewhere_is_refused_and_kept(hub, name):
+    hub.stock(8192)
+    (folder := Path("data/datasets/fineweb10B_sp8192")).mkdir(parents=True)
+    write_shard(folder / name, [5] * 10)
+    (folder / "manifest.json.partial").write_text("mine")
+    assert f"{name} is not in the validation split" in download(hub, status=1)
+    assert (folder / name).exists() and (folder / "manifest.json.partial").read_text() == "mine"

@@ -1,21 +1,26 @@
-import bz2
+"""What `elt prepare` makes of a user's files. test_split.py has the choice of validation text."""
+
 import gzip
-import io
 import json
-import lzma
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import sentencepiece as spm
-import zstandard
 from support import run_tiny, tiny_config
+from test_recordfiles import parquet, pyarrow, saved_dataset
 
 import train_elt as elt
+from eltkit import textfiles
 from eltkit.cli import dispatch
-from eltkit.prepare import documents, shards
 
 pytest.importorskip("tqdm")
+pytest.importorskip("sourmash")
+
+from eltkit.prepare import documents, shards
 
 WORDS = ["the", "loop", "runs", "twice", "over", "a", "small", "café", "naïve", "model", "and", "1024", "bytes", "of"]
 AWKWARD = [
@@ -36,16 +41,6 @@ CLEAN = "".join(json.dumps({"id": i, "text": text}, ensure_ascii=False) + "\n" f
 
 def json_lines(texts):
     return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
-
-
-def zstd(data):
-    return zstandard.ZstdCompressor().compress(data)
-
-
-def parquet(**columns):
-    pyarrow, writer = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-    writer.write_table(pyarrow.table(columns), buffer := io.BytesIO(), row_group_size=25)
-    return buffer.getvalue()
 
 
 def contents(folder):
@@ -79,14 +74,15 @@ def prepare(folder, files, *options):
     return folder / "out"
 
 
+def refusal_in(folder, capsys, files, *options):
+    assert dispatch(command(folder, files, options)) == 1
+    assert not (folder / "out").exists()
+    return capsys.readouterr().err.splitlines()[-1].replace(f"{folder}/", "")
+
+
 @pytest.fixture
 def refusal(tmp_path, capsys):
-    def refuse(files, *options):
-        assert dispatch(command(tmp_path, files, options)) == 1
-        assert not (tmp_path / "out").exists()
-        return capsys.readouterr().err.splitlines()[-1].replace(f"{tmp_path}/", "")
-
-    return refuse
+    return lambda files, *options: refusal_in(tmp_path, capsys, files, *options)
 
 
 @pytest.fixture(scope="module")
@@ -147,69 +143,50 @@ def test_a_huge_document_is_encoded_in_parts_and_stays_one_document(tmp_path, mo
 
 # ---- Files as people save them ----
 
+ARRAY = json.dumps([{"text": text} for text in TEXTS], indent=1).encode()
 SAME_AS_CLEAN = {
-    "bom.jsonl": b"\xef\xbb\xbf" + CLEAN,
-    "joined.jsonl": CLEAN.replace(b'{"id": 7,', b'\xef\xbb\xbf{"id": 7,'),
-    "crlf.jsonl": CLEAN.replace(b"\n", b"\r\n"),
-    "blank.jsonl": b"\n" + CLEAN.replace(b"\n", b"\n \t\n\n"),
-    "unended.ndjson": CLEAN.rstrip(),
-    "escaped.json": json_lines(TEXTS),
-    "UPPER.JSONL": CLEAN,
-    "UPPER.JSONL.GZ": gzip.compress(b"\xef\xbb\xbf" + CLEAN[:999]) + gzip.compress(CLEAN[999:]),
-    "frames.jsonl.zst": zstd(CLEAN[:999]) + zstd(b"") + zstd(CLEAN[999:]),
-    "a.jsonl.bz2": bz2.compress(CLEAN),
-    "a.jsonl.xz": lzma.compress(CLEAN),
+    "array": ({"a.json": ARRAY}, []),
+    "named by Notepad": ({"a.jsonl.txt": CLEAN}, []),
+    "format": ({"dump.txt": CLEAN}, ["--format", "jsonl"]),
+    "encoding": ({"a.json": ARRAY.decode().encode("utf-16-be")}, ["--encoding", "utf-16-be"]),
+    "saved by datasets": (saved_dataset(TEXTS, "saved"), []),
+    "parquet": ({"a.PARQUET": parquet(pyarrow.table({"body": [None, *TEXTS]}))}, ["--text-field", "body"]),
 }
 
 
 @pytest.mark.parametrize("name", SAME_AS_CLEAN)
-def test_a_variant_gives_the_same_shards(tmp_path, clean, name):
-    assert contents(prepare(tmp_path, {name: SAME_AS_CLEAN[name]})) == contents(clean)
+def test_another_form_gives_the_same_shards(tmp_path, clean, name):
+    files, options = SAME_AS_CLEAN[name]
+    assert contents(prepare(tmp_path, files, *options)) == contents(clean)
 
 
-def test_parquet_gives_the_same_shards(tmp_path, clean):
-    files = {
-        "a.PARQUET": parquet(body=[None, *TEXTS[:40]]),
-        "b.parquet": parquet(body=[t.encode() for t in TEXTS[40:]]),
-    }
-    assert contents(prepare(tmp_path, files, "--text-field", "body")) == contents(clean)
-
-
-def test_format_overrides_the_extension(tmp_path, clean):
-    assert contents(prepare(tmp_path, {"dump.txt": CLEAN}, "--format", "jsonl")) == contents(clean)
+def test_a_spreadsheets_rows_are_documents(tmp_path):
+    table = "id;text\r\n" + "".join(f"{number};{text}\r\n" for number, text in enumerate(TEXTS[:9]))
+    train, val = read_back(prepare(tmp_path, {"a.csv": table.encode("cp1252")}, "--encoding", "cp1252"))
+    assert sorted(train + val) == sorted(TEXTS[:9])
 
 
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.jsonl", b'{"text": "a"}\n\n{"id": 1, "body": "b"}', "line 3: no field 'text'; its fields are 'id', 'body'"),
-        ("a.jsonl", b'{"text": "a"}\r\n{"text": "caf\xe9"}', "line 2: invalid UTF-8 (byte 0xE9)"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": "b', "line 2: broken JSON (Unterminated string starting at: column 10)"),
-        ("a.jsonl", b'{"text": ["a"]}', "line 1: field 'text' is of type list"),
-        ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: \\ud83d is half of a surrogate pair"),
-        ("a.jsonl", b"[" * 100_000, "line 1: JSON that cannot be read"),
-        ("a.jsonl", '{"text": "a"}'.encode("utf-16"), "line 1: invalid UTF-8 (byte 0xFF)"),
-        ("a.json", b'[{"text": "a"}]', "line 1: a list, not an object"),
-        ("a.txt", b"line\n" * 20_000 + b"caf\xe9", "line 20001: invalid UTF-8 (byte 0xE9)"),
-        ("a.txt", "text".encode("utf-16-le"), "line 1: a NUL byte"),
-        ("a.jsonl.zst", zstd(CLEAN)[:-5], "is damaged"),
-        ("a.jsonl.gz", gzip.compress(CLEAN)[:-20], "is damaged"),
-        ("a.jsonl.gz", CLEAN, "not what its extension says"),
-        ("a.jsonl.zst", CLEAN, "not what its extension says"),
-        ("a.csv", b"id,text\n1,a", "convert or unpack it"),
+        ("a.jsonl", b'{"id": 1, "body": "b"}', "line 1: no field 'text'; its fields are 'id', 'body'"),
+        ("a.txt", b"line\n" * 20_000 + b"caf\xe9", "line 20001: byte 0xE9 is not valid UTF-8"),
+        ("a.txt", "text".encode("utf-16-le"), "--encoding"),
+        ("pages-00000-of-01024.gz", gzip.compress(CLEAN), "--format json"),
+        ("array.txt", ARRAY, "--format json"),
+        ("a.docx", b"PK", "save it as text"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_input_names_the_file_the_line_and_the_cause(refusal, name, data, message):
+def test_bad_input_names_the_file_and_the_cause(refusal, name, data, message):
     error = refusal({"good.jsonl": CLEAN, name: data})
     assert error.startswith(f"error: {name}") and message in error
 
 
-def test_bad_parquet_names_the_file_and_the_cause(refusal):
-    assert "a.parquet: no field 'text'; its fields are 'body'" in refusal({"a.parquet": parquet(body=TEXTS)})
-    assert "a.parquet, row 1: field 'text' is of type int64" in refusal({"a.parquet": parquet(text=[1])})
-    assert "a.parquet, row 2: invalid UTF-8" in refusal({"a.parquet": parquet(text=[b"a", b"\xff"])})
-    assert "a.parquet cannot be read as Parquet" in refusal({"a.parquet": parquet(text=TEXTS)[:-9]})
+def test_a_refusal_does_not_wait_for_torch(tmp_path):
+    program = "import sys; from eltkit.cli import dispatch; print(dispatch(sys.argv[1:]), 'torch' in sys.modules)"
+    words = [sys.executable, "-c", program, *command(tmp_path, {"a.jsonl": b"{"}, [])]
+    assert subprocess.run(words, cwd=Path(elt.__file__).parent, capture_output=True).stdout == b"1 False\n"
 
 
 @pytest.mark.parametrize("option", [("--vocab-size", 100), ("--val-fraction", 5), ("--val-fraction", "nan")])
@@ -252,6 +229,36 @@ def test_a_folders_files_are_its_documents(tmp_path, capsys):
     assert "not read (see --glob): 1 .png" in capsys.readouterr().err
 
 
+def test_settings_and_earlier_output_among_notes_are_passed_over(tmp_path, capsys):
+    notes = {f"in/{number}.md": text.encode() for number, text in enumerate(TEXTS[:5])}
+    others = {
+        "in/package-lock.json": json.dumps({"packages": TEXTS}).encode(),
+        "in/tsconfig.json": b"// a comment\n{}",
+        "in/costs.csv": b"item,price\ntea,2\njam,3\n",
+        "in/data/prepare.json": b"{}",
+        "in/data/tokenizer.model": b"",
+        "in/run/config.json": b"{}",
+        "in/run/metrics.jsonl": b'{"step": 1}',
+    }
+    train, val = read_back(prepare(tmp_path, notes | others))
+    assert sorted(train + val) == sorted(TEXTS[:5])
+    errors = capsys.readouterr().err
+    assert "2 folder of earlier output" in errors and "2 .json with no field 'text'" in errors
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("in/pages.json", ARRAY.replace(b'"text"', b'"body"'), "its fields are 'body'"),
+        ("in/pages.json", ARRAY[:30], "broken JSON"),
+        ("in/pages.jsonl", b'{"body": "a"}', "its fields are 'body'"),
+    ],
+    ids=["another field", "broken", "JSON Lines"],
+)
+def test_a_corpus_in_a_folder_is_never_passed_over(refusal, name, data, message):
+    assert message in refusal({"in/README.md": prose(0).encode(), "in/NOTES.md": prose(1).encode(), name: data})
+
+
 def test_glob_picks_a_folders_files(tmp_path, refusal):
     files = {"in/a.py": b"import os\n", "in/sub/b.py": b"x = 1\n", "in/c.pyc": b"\0"}
     assert "--glob" in refusal(files)
@@ -267,9 +274,10 @@ def test_one_large_file_is_cut_and_nothing_is_lost(tmp_path, text):
     assert 0.05 <= len("".join(val).encode()) / len(text.encode()) < 0.1
 
 
-def test_plain_text_from_windows_is_cut_at_the_same_paragraphs(tmp_path):
-    (path := tmp_path / "book.txt").write_bytes(BOOK.replace("\n", "\r\n").encode("utf-8-sig"))
-    pieces = list(documents.read_documents(path, documents.Reading(whole_chars=10_000)))
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_plain_text_from_windows_is_cut_at_the_same_paragraphs(tmp_path, encoding):
+    (path := tmp_path / "book.txt").write_bytes(BOOK.replace("\n", "\r\n").encode(encoding))
+    pieces = list(documents.Reader().documents(path, is_alone=True))
     assert pieces == list(documents.cut(BOOK, documents.PIECE_CHARS))
     assert all(piece.endswith("\n\n") for piece in pieces)
 
@@ -280,14 +288,20 @@ def test_a_long_passage_falls_into_the_same_pieces_wherever_it_starts():
 
 
 def test_a_separator_ends_documents_across_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "BLOCK_CHARS", 7)
+    monkeypatch.setattr(textfiles, "BLOCK_BYTES", 7)
     train, val = read_back(prepare(tmp_path, {"a.txt": "<|end|>".join(TEXTS[:60]).encode()}, "--separator", "<|end|>"))
     assert sorted(train + val) == sorted(TEXTS[:60])
 
 
-def test_a_validation_split_far_under_its_share_gets_a_warning(tmp_path, capsys):
-    prepare(tmp_path, {"book.txt": BOOK[:20_000].encode(), "notice.txt": b"A book."})
-    assert "warning: documents are few or large, so 7 of " in capsys.readouterr().err
+def test_no_cut_falls_within_a_separator():
+    text = "x" * 40 + "<| end |>" + "y"
+    for middle in range(len(text)):
+        reader = documents.Reader(separator="<| end |>", piece_chars=16)
+        assert "".join(reader.split_text([text[:middle], text[middle:]], 16)) == "x" * 40 + "y"
+
+
+def test_a_separator_that_never_matches_is_refused(refusal):
+    assert "occurs in no plain text file" in refusal({"a.txt": BOOK.encode()}, "--separator", r"\n\n")
 
 
 def test_too_little_text_says_what_to_do(tmp_path, refusal):
@@ -324,11 +338,9 @@ def test_the_tokenizer_never_sees_validation_text(tmp_path):
 
 
 def foreign_tokenizer(path, sentences, **options):
+    defaults = dict(model_type="bpe", vocab_size=300, hard_vocab_limit=False, byte_fallback=True, minloglevel=2)
     with path.open("wb") as file:
-        spm.SentencePieceTrainer.train(
-            sentence_iterator=iter(sentences), model_writer=file, model_type="bpe", vocab_size=300,
-            hard_vocab_limit=False, byte_fallback=True, minloglevel=2, num_threads=1, **options,
-        )  # fmt: skip
+        spm.SentencePieceTrainer.train(sentence_iterator=iter(sentences), model_writer=file, **defaults | options)
     return path
 
 
@@ -337,10 +349,16 @@ def test_a_given_tokenizer_is_copied_and_used(tmp_path, clean, capsys):
     assert "lossy" not in capsys.readouterr().err
 
 
-def test_a_lossy_tokenizer_gets_a_warning(tmp_path, capsys):
+def test_the_bytes_of_text_that_a_tokenizer_rewrites_are_counted_both_ways(tmp_path, capsys):
     model = foreign_tokenizer(tmp_path / "lossy.model", TEXTS[:60], add_dummy_prefix=False)
     prepare(tmp_path, {"a.jsonl": json_lines(["a   small\n\nloop", "the model"])}, "--tokenizer", model)
     assert "lossy: its tokens stand for 21 bytes, and the text has 24" in capsys.readouterr().err
+
+
+def test_text_that_would_become_unk_is_refused(tmp_path, refusal):
+    model = foreign_tokenizer(tmp_path / "t.model", TEXTS[:60], byte_fallback=False)
+    error = refusal({"a.jsonl": json_lines([*TEXTS[:60], "the 字"])}, "--tokenizer", model)
+    assert "cannot spell some of the text, such as '字'" in error
 
 
 def test_a_tokenizer_that_cannot_work_is_refused(tmp_path, refusal):

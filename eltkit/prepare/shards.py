@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from train_elt import Tokenizer
+from train_elt import Tokenizer, UserError
 
 BATCH_CHARS = 1_000_000
 PART_CHARS = 8192
@@ -69,6 +69,17 @@ def batches(items: Iterable[tuple[bool, str]]) -> Iterator[list[tuple[bool, str]
         yield batch
 
 
+def cannot_spell(texts: Iterable[str], tokenizer: Tokenizer) -> UserError:
+    """Text that becomes UNK would be neither learned nor paid for."""
+    sp = tokenizer.processor
+    characters = sorted(set("".join(texts)))
+    unknown = "".join(character for character in characters if sp.unk_id() in tokenizer.encode([character])[0])
+    return UserError(
+        f"the tokenizer cannot spell some of the text, such as {unknown[:10]!r}, so no score would pay for it: "
+        "name one with byte fallback, or leave out --tokenizer"
+    )
+
+
 def append_tokens(path: Path, tokens: np.ndarray, total: int) -> None:
     """Add tokens to a shard, which then holds `total`."""
     header = np.zeros(SHARD_HEADER_BYTES // 4, "<i4")
@@ -88,6 +99,8 @@ def write_shards(
     for batch in batches(spans(documents, tokenizer)):
         opens, texts = zip(*batch, strict=True)
         tokens = tokenizer.stream(texts)
+        if tokenizer.processor.unk_id() in tokens:
+            raise cannot_spell(texts, tokenizer)
         totals.scored_bytes += int(tokenizer.byte_counts(tokens).sum(dtype=np.int64))
         starts = np.flatnonzero(tokens == tokenizer.bos_id)
         tokens = np.delete(tokens, starts[~np.array(opens)])  # a document's later parts have no BOS

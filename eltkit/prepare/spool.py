@@ -1,4 +1,4 @@
-"""Distinct documents, kept on disk so that memory does not grow with the corpus."""
+"""Distinct documents and their splits, kept on disk so that memory does not grow with the corpus."""
 
 from __future__ import annotations
 
@@ -12,46 +12,66 @@ PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
 PRAGMA cache_size = -16000;
 CREATE TABLE documents (id INTEGER PRIMARY KEY, hash BLOB UNIQUE, size INTEGER, text BLOB);
-CREATE TABLE held_out (id INTEGER PRIMARY KEY);
+CREATE TABLE settled (id INTEGER PRIMARY KEY, split TEXT);
 """
 
 
 class Spool:
-    """Choices go by the order of the documents' hashes, which is random, repeatable and blind to the files' order."""
+    """A document is for training until it is settled in "train", "val" or "dropped".
+
+    Choices go by the order of the documents' hashes, which is random, repeatable and blind to the files' order.
+    """
 
     def __init__(self, path: Path) -> None:
         self.database = sqlite3.connect(path)
         self.database.executescript(SCHEMA)
-        self.documents = self.text_bytes = self.duplicates = self.empty = 0
+        self.documents = 0
+        self.text_bytes = 0
+        self.duplicates = 0
+        self.empty = 0
 
     def close(self) -> None:
         self.database.close()
 
-    def add(self, documents: Iterable[str]) -> None:
-        for text in documents:
-            if not text or text.isspace():
-                self.empty += 1
-                continue
-            data = text.encode()
-            row = hashlib.sha256(data).digest()[:16], len(data), data
-            if self.database.execute("INSERT OR IGNORE INTO documents VALUES (NULL, ?, ?, ?)", row).rowcount:
-                self.documents += 1
-                self.text_bytes += len(data)
-            else:
-                self.duplicates += 1
+    def add(self, text: str, split: str | None = None) -> None:
+        if not text or text.isspace():
+            self.empty += 1
+            return
+        data = text.encode()
+        row = hashlib.sha256(data).digest()[:16], len(data), data
+        added = self.database.execute("INSERT OR IGNORE INTO documents VALUES (NULL, ?, ?, ?)", row)
+        if not added.rowcount:
+            self.duplicates += 1
+            return
+        self.documents += 1
+        self.text_bytes += len(data)
+        if split:
+            self.settle([self.documents], split)
 
-    def hold_out(self, wanted_bytes: float) -> None:
-        """Move whole documents to the validation split until it has that many bytes, but never over half of all."""
-        held = 0
-        for number, size in self.database.execute("SELECT id, size FROM documents ORDER BY hash"):
-            if 2 * (held + size) <= self.text_bytes:
-                self.database.execute("INSERT INTO held_out VALUES (?)", (number,))
-                held += size
-                if held >= wanted_bytes:
-                    return
+    def settle(self, documents: Iterable[int], split: str) -> None:
+        self.database.executemany("INSERT OR IGNORE INTO settled VALUES (?, ?)", ((id, split) for id in documents))
 
-    def texts(self, split: str, shuffled: bool = False) -> Iterator[str]:
-        """The documents of "train" or "val", by default in the order in which they were added."""
-        where, order = {"train": "NOT IN", "val": "IN"}[split], "hash" if shuffled else "id"
-        for (data,) in self.database.execute(f"SELECT text FROM documents WHERE id {where} held_out ORDER BY {order}"):
-            yield data.decode()
+    def unsettle(self, split: str) -> None:
+        self.database.execute("DELETE FROM settled WHERE split = ?", (split,))
+
+    def split_of(self, document: int) -> str | None:
+        row = self.database.execute("SELECT split FROM settled WHERE id = ?", (document,)).fetchone()
+        return row[0] if row else None
+
+    def size(self, document: int) -> int:
+        return self.database.execute("SELECT size FROM documents WHERE id = ?", (document,)).fetchone()[0]
+
+    def text(self, document: int) -> str:
+        return self.database.execute("SELECT text FROM documents WHERE id = ?", (document,)).fetchone()[0].decode()
+
+    def ids(self, split: str, order: str = "id") -> Iterator[int]:
+        """The documents of a split, by default in the order in which they were added."""
+        query = "SELECT id FROM documents LEFT JOIN settled USING (id) WHERE coalesce(split, 'train') = ? ORDER BY "
+        for (document,) in self.database.execute(query + order, (split,)):
+            yield document
+
+    def texts(self, split: str, order: str = "id") -> Iterator[str]:
+        return map(self.text, self.ids(split, order))
+
+    def bytes_in(self, split: str) -> int:
+        return sum(map(self.size, self.ids(split)))
