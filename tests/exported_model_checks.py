@@ -31,6 +31,12 @@ def assert_close(logits, expected):
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
 
 
+def our_loss():
+    logits = torch.cat([logits[:-1] for logits in OURS["logits"][3]])
+    targets = [token for row in OURS["tokens"].values() for token in row[1:]]
+    return torch.nn.functional.cross_entropy(logits, torch.tensor(targets))
+
+
 @pytest.mark.parametrize("name", ["train_elt", "eltkit"])
 def test_the_project_is_out_of_reach(name):
     with pytest.raises(ImportError):
@@ -55,6 +61,36 @@ def test_logits_of_a_padded_batch_are_ours(model, tokenizer, side, loops):
         logits = model(**batch, L=loops).logits
     for row, real, expected in zip(logits, batch.attention_mask.bool(), OURS["logits"][loops], strict=True):
         assert_close(row[real], expected)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("pad_label", [-100, 0])
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_the_loss_of_a_padded_batch_is_ours(model, tokenizer, side, pad_label, use_cache):
+    batch = tokenizer(list(OURS["tokens"]), padding=True, padding_side=side, return_tensors="pt")
+    labels = batch.input_ids.masked_fill(batch.attention_mask == 0, pad_label)
+    assert_close(model(**batch, labels=labels, use_cache=use_cache).loss, our_loss())
+
+
+def test_packed_texts_do_not_see_one_another(model):
+    tokens = torch.tensor([sum(OURS["tokens"].values(), [])])
+    places = torch.cat([torch.arange(len(row)) for row in OURS["tokens"].values()])[None]
+    output = model(tokens, position_ids=places, labels=tokens)
+    assert_close(output.logits[0], torch.cat(OURS["logits"][3]))
+    assert_close(output.loss, our_loss())
+
+
+def test_a_second_bos_costs_nothing_and_changes_nothing(model):
+    row = [*OURS["tokens"].values()][0]
+    logits = model(torch.tensor([row[:1] + row])).logits[0]
+    assert logits[0].softmax(-1)[row[0]] == 1
+    assert_close(logits[1:], OURS["logits"][3][0])
+
+
+def test_the_eos_is_a_token_within_a_text(tokenizer):
+    text, row = next(iter(OURS["tokens"].items()))
+    assert tokenizer((text + tokenizer.eos_token) * 2).input_ids == row + row + [tokenizer.eos_token_id]
+    assert tokenizer.eos_token_id == row[0]
 
 
 def test_the_default_depth_is_l_max_or_what_loading_names(model):
@@ -115,9 +151,9 @@ def test_half_precision_is_near(tokenizer):
 def test_it_can_be_saved_and_loaded_again(model, tokenizer, tmp_path):
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    batch = AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=True)(
-        list(OURS["tokens"])[0], return_tensors="pt"
-    )
+    again = AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=True)
+    assert (len(again), again.eos_token, again.eos_token_id) == (400, tokenizer.eos_token, tokenizer.bos_token_id)
+    batch = again(list(OURS["tokens"])[0], return_tensors="pt")
     assert_close(load(tmp_path)(**batch).logits[0], OURS["logits"][3][0])
 
 

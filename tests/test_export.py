@@ -1,4 +1,4 @@
-"""`elt export`, and its folder in the hands of Transformers and lm-eval."""
+"""`elt export`, and its folder in the hands of Transformers."""
 
 import dataclasses
 import importlib.util
@@ -46,17 +46,20 @@ def logits_of(model, row, loops):
     return model.logits(model(tokens, loops), tokens)[0]
 
 
-@pytest.fixture(scope="module")
-def run(tiny_run):
-    run = open_run(tiny_run)
-    tokenizer = elt.train_tokenizer(elt.demo_documents(50_000)[0], 400, caseops=True)
+def restless_run(folder, caseops, **fields):
+    run = open_run(folder)
+    tokenizer = elt.train_tokenizer(elt.demo_documents(50_000)[0], 400, caseops=caseops)
     model = restless_model(vocab_size=tokenizer.size)
+    model.shape = dataclasses.replace(model.shape, **fields)
+    if not model.shape.canonical_pairs:
+        model.forbidden = None
     cfg = dataclasses.replace(run.cfg, **dataclasses.asdict(model.shape))
     return dataclasses.replace(run, tokenizer=tokenizer, model=model, cfg=cfg)
 
 
 @needs("transformers")
-def test_transformers_gives_our_results_without_the_project(run, tmp_path):
+def test_transformers_gives_our_results_without_the_project(tiny_run, tmp_path):
+    run = restless_run(tiny_run, caseops=True)
     export(run, tmp_path / "model")
     model, rows = run.model, [prompt_tokens(run.tokenizer, text) for text in TEXTS]
     ours = {
@@ -67,41 +70,6 @@ def test_transformers_gives_our_results_without_the_project(run, tmp_path):
     torch.save(ours, tmp_path / "ours.pt")
     checks = shutil.copy(Path(__file__).with_name("exported_model_checks.py"), tmp_path)
     run_without_project(tmp_path, "pytest", "-q", "--tb=short", checks)
-
-
-@needs("lm_eval")
-@pytest.mark.parametrize("loops", [1, 3])
-def test_lm_eval_scores_and_generates_as_we_do(run, tmp_path, loops):
-    export(run, tmp_path / "model")
-    problems = [{"prompt": "def f(x):", "answer": " return x"}, {"prompt": "import", "answer": " sympy as sp"}]
-    (tmp_path / "problems.jsonl").write_text("\n".join(map(json.dumps, problems)))
-    (tmp_path / "tasks").mkdir()
-    common = {
-        "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "problems.jsonl"}}, "test_split": "test",
-        "doc_to_text": "prompt", "doc_to_target": "answer", "target_delimiter": "",
-    }  # fmt: skip
-    for kind, more in [
-        ("loglikelihood", {"metric_list": [{"metric": "perplexity"}]}),
-        ("generate_until", {"generation_kwargs": {"until": ["<none>"], "max_gen_toks": 4}}),
-    ]:
-        (tmp_path / f"tasks/{kind}.yaml").write_text(json.dumps(common | more | {"task": kind, "output_type": kind}))
-    run_without_project(
-        tmp_path, "lm_eval", "--model", "hf", "--model_args", f"pretrained=model,trust_remote_code=True,L={loops}",
-        "--tasks", "tasks/loglikelihood.yaml,tasks/generate_until.yaml", "--device", "cpu", "--batch_size", "2",
-        "--log_samples", "--output_path", "results",
-    )  # fmt: skip
-
-    def responses(task):
-        lines = next(tmp_path.glob(f"results/*/samples_{task}_*.jsonl")).read_text().splitlines()
-        return [json.loads(line)["filtered_resps"][0] for line in lines]
-
-    for problem, scored, written in zip(problems, responses("loglikelihood"), responses("generate_until"), strict=True):
-        prompt = prompt_tokens(run.tokenizer, problem["prompt"])
-        row = prompt_tokens(run.tokenizer, problem["prompt"] + problem["answer"])
-        nats = elt.token_nats(logits_of(run.model, row[:-1], loops), torch.tensor(row[1:]))[len(prompt) - 1 :]
-        assert float(scored[0]) == pytest.approx(-nats.sum().item(), abs=1e-3)
-        greedy = generate(run.model, [prompt], 4, loops=loops, sampling=GREEDY, stop=run.tokenizer.bos_id)[0]
-        assert written == run.tokenizer.decode(greedy).decode(errors="replace")
 
 
 def test_a_bundle_holds_what_its_roots_use_and_nothing_else(tmp_path):

@@ -14,9 +14,19 @@ from eltkit.outputs import staged_folder
 from eltkit.runs import SCRIPT, Run, open_run
 from eltkit.runs.folder import RESULT, read_run
 from eltkit.tables import table
-from train_elt import Tokenizer, UserError, Windows, require, write_file, write_json
+from train_elt import Tokenizer, UserError, require, write_file, write_json
 
 HERE = Path(__file__).parent
+# The model reads any length. A harness cuts a text at this one, and each part then starts with no context.
+LONGEST_TEXT = 32_768
+# A conversation as `elt finetune sft` lays it out. BOS is written as `eos_token`, its name within a text.
+CHAT_TEMPLATE = """\
+{{ eos_token }}
+{%- for message in messages %}
+    {%- if not loop.first %}{{ "\\n" }}{% endif %}
+    {{- message.role | capitalize }}: {{ message.content | trim }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ "\\nAssistant:" }}{% else %}{{ eos_token }}{% endif %}"""
 CARD = """\
 ---
 library_name: transformers
@@ -96,8 +106,7 @@ def settings(run: Run) -> dict[str, dict[str, Any]]:
     special = special_tokens(run.tokenizer)
     ids = {f"{role}_token_id": token for role, token in special.items() if role != "unk"}
     names = {f"{role}_token": run.tokenizer.processor.id_to_piece(token) for role, token in special.items()}
-    # Any length works. A harness reads this one as its window, so it is the span that the script scores by default.
-    span = Windows.plan(dataclasses.replace(run.cfg, eval_seq_len=0, eval_stride=0, ttt_enabled=False), 0).span
+    names.pop("eos_token", None)  # the tokenizer names it
     model = {
         "model_type": "elt",
         "architectures": ["EltForCausalLM"],
@@ -106,7 +115,7 @@ def settings(run: Run) -> dict[str, dict[str, Any]]:
         "L": shape.l_max,
         "vocab_size": shape.vocab_size,
         "hidden_size": shape.model_dim,
-        "max_position_embeddings": span,
+        "max_position_embeddings": LONGEST_TEXT,
         "shape": dataclasses.asdict(shape),
     }
     tokenizer = {
@@ -114,7 +123,8 @@ def settings(run: Run) -> dict[str, dict[str, Any]]:
         "auto_map": {"AutoTokenizer": ["tokenization_elt.EltTokenizer", None]},
         "padding_side": "left",
         "split_special_tokens": True,
-        "model_max_length": span,
+        "model_max_length": LONGEST_TEXT,
+        "chat_template": CHAT_TEMPLATE if "bos" in special else None,
     }
     return {
         "config.json": ids | model,

@@ -12,6 +12,10 @@ from transformers import PreTrainedTokenizer
 
 from train_elt import Speller, Tokenizer
 
+# trl ends a text by appending `eos_token` to the string. BOS's own name, such as "<s>", stays text there, as it does in
+# training. So as the EOS that token has a second name, which no text holds by chance.
+BOUNDARY = "<|elt:boundary|>"
+
 
 class EltTokenizer(PreTrainedTokenizer):
     """Gives exactly the tokens that the model was trained on, which a converted tokenizer does not for every text."""
@@ -21,7 +25,12 @@ class EltTokenizer(PreTrainedTokenizer):
 
     def __init__(self, vocab_file: str, **kwargs: Any) -> None:
         self.core = Tokenizer(Path(vocab_file).read_bytes())
-        super().__init__(**kwargs | {"special_tokens_pattern": "bos" if self.core.bos_id >= 0 else "none"})
+        has_bos = self.core.bos_id >= 0
+        if kwargs.get("eos_token") == BOUNDARY:  # Transformers would add a token of that name
+            del kwargs["eos_token"]
+        super().__init__(**kwargs | {"special_tokens_pattern": "bos" if has_bos else "none"})
+        if has_bos and "eos_token" not in kwargs:
+            self.eos_token = BOUNDARY
 
     @property
     def vocab_size(self) -> int:
@@ -31,10 +40,13 @@ class EltTokenizer(PreTrainedTokenizer):
         return {self._convert_id_to_token(token): token for token in range(self.core.size)} | self.added_tokens_encoder
 
     def _tokenize(self, text: str, **kwargs: Any) -> list[str]:
-        return [self._convert_id_to_token(token) for token in self.core.encode([text])[0]]
+        tokens, *others = self.core.encode(text.split(BOUNDARY) if self.core.bos_id >= 0 else [text])
+        for document in others:
+            tokens += [self.core.bos_id, *document]
+        return [self._convert_id_to_token(token) for token in tokens]
 
     def _convert_token_to_id(self, token: str) -> int:
-        return self.core.processor.piece_to_id(token)
+        return self.core.bos_id if token == BOUNDARY else self.core.processor.piece_to_id(token)
 
     def _convert_id_to_token(self, index: int) -> str:
         return self.core.processor.id_to_piece(index)
