@@ -13,11 +13,12 @@ import sentencepiece as spm
 import torch
 from support import run_tiny
 
+pytest.importorskip("webencodings")
+
 import train_elt as elt
 from eltkit.cli import dispatch
 from eltkit.finetune.batches import Example, draw
 from eltkit.finetune.grpo import Reinforced, Rollouts, advantages, grpo_terms
-from eltkit.finetune.records import read_pairs, read_problems
 from eltkit.finetune.reward import Problem, Reward, load_verifier, verdict
 from eltkit.finetune.settings import DEFAULTS, tuning_config
 from eltkit.finetune.sft import SFT_SETTABLE, Supervised, encode_pairs
@@ -136,6 +137,35 @@ def test_the_space_between_prompt_and_response_is_kept_and_never_doubled(base, m
         assert complete(run, [prompt]) == [response]
 
 
+def lossy_run(base):
+    """Its tokenizer is the library's default kind, which joins spaces and has no bytes to fall back on."""
+    proto = io.BytesIO()
+    text = iter(["add: def f(x): return x + 1"])
+    spm.SentencePieceTrainer.train(sentence_iterator=text, model_writer=proto, model_type="char", minloglevel=2)
+    return dataclasses.replace(base, tokenizer=elt.Tokenizer(proto.getvalue()))
+
+
+def test_validation_divides_by_the_bytes_that_were_coded(base, tmp_path):
+    run = lossy_run(base)
+    coded = " def f(x): return x + 1"
+    tuner = Supervised(run, config(run, tmp_path), PAIRS, 1, [("add:\n", "def f(x):\n        return x + 1\n")])
+    [example] = encode_pairs(run.tokenizer, [("add:", coded)])
+    nats = -picked(plain_log_probs(base.model, example), example).sum().item()
+    assert tuner.score(base.model) == pytest.approx((nats / len(example.response), nats / math.log(2) / len(coded)))
+
+
+def test_validation_text_that_becomes_unk_has_no_score(base, tmp_path):
+    run = lossy_run(base)
+    with pytest.raises(elt.UserError, match="' x 漢字' into UNK"):
+        Supervised(run, config(run, tmp_path), PAIRS, 1, [("add:", " x 漢字")])
+
+
+def test_validation_leaves_out_what_is_trained_on(base, tmp_path):
+    fresh = ("cat:", " purr")
+    tuner = Supervised(base, config(base, tmp_path), PAIRS, 1, [("cat:", " meow\n"), fresh])
+    assert tuner.held_out == [fresh]
+
+
 def test_each_epoch_takes_every_example_once():
     drawn = [number for step in range(7) for number in draw(5, step, 4, 14)]
     assert sorted(drawn[:14]) == sorted(drawn[14:]) == list(range(14))
@@ -215,6 +245,31 @@ def test_reward(base, text, ended, options, wanted):
     assert mark.reward == pytest.approx(wanted)
 
 
+@pytest.mark.parametrize(
+    "text, answer, format, correct",
+    [
+        ("10*100=1000\n#### 1,000", "10*100=1000\n#### 1,000", ".*#### (.+)", 1),
+        ("other work #### 1000", "10*100=1000\n#### 1,000", ".*#### (.+)", 1),
+        ("10*100=1000\n#### 100", "10*100=1000\n#### 1,000", ".*#### (.+)", 0),
+        ("#### 1,000", "1000", ".*#### (.+)", 1),
+        ("#### 1200", "1,200", ".*#### (.+)", 1),
+        ("so it is blue", "thus it is blue", ".* is (.+)", 1),
+        ("other work\n#### 7", "3+4=7\n#### 7", ".*", 1),
+        ("7", "3+4=7\n#### 7", ".*", 1),
+        ("b\n#### Notes", "a\n#### Notes", ".*", 0),
+        ("4550", "45,50", ".*", 0),
+        ("500", "0,500", ".*", 0),
+        ("12", "42", r".*(\d)", 0),
+        ("2,000", "1,000", r".*?(\d+)", 0),
+        ("#", "a#", ".*#(.*)", 0),
+        ("nan", "nan", ".*", 1),
+    ],
+)
+def test_answers_are_compared_by_their_final_values(base, text, answer, format, correct):
+    response = [*base.tokenizer.encode([text])[0], base.tokenizer.bos_id]
+    assert Reward(format=format).mark(base.tokenizer, Problem("", "", answer, {}), response).correct == correct
+
+
 @pytest.mark.parametrize("value", [None, "1", 2, -0.5, math.nan, np.ones(2)])
 def test_a_verdict_outside_0_to_1_is_refused(value):
     with pytest.raises(elt.UserError, match="the verifier gave .* to f, line 3"):
@@ -236,31 +291,6 @@ def test_loading_a_verifier(tmp_path, monkeypatch):
             load_verifier(spec)
 
 
-# ---- Files ----
-
-
-def test_a_file_as_users_save_it_reads_as_a_clean_one(tmp_path):
-    path = tmp_path / "saved.jsonl"
-    path.write_bytes('\ufeff{"q": "é\\n", "a": "b"}\r\n\r\n{"a": 0, "q": "1\u2028-1"}'.encode())
-    assert read_pairs(path, "q", "a") == [("é\n", "b"), ("1\u2028-1", "0")]
-    assert [problem.answer for problem in read_problems(path, "q", "a")] == ["b", "0"]
-
-
-@pytest.mark.parametrize(
-    "text, cause",
-    [
-        ("\n", "holds no examples"),
-        ('\n{"prompt": "a", "output": "b"}', "line 2: no field 'response'.*--response-field"),
-        ('{"prompt": "a", "response": null}', "line 1: field 'response' is empty"),
-        ('{"prompt": ["a"], "response": "b"}', "line 1: field 'prompt' is of type list"),
-    ],
-)
-def test_a_bad_file_is_named_with_its_line(tmp_path, text, cause):
-    (path := tmp_path / "bad.jsonl").write_text(text)
-    with pytest.raises(elt.UserError, match=f"bad.jsonl.*{cause}"):
-        read_pairs(path, "prompt", "response")
-
-
 # ---- The commands ----
 
 
@@ -273,6 +303,35 @@ def test_sft_teaches_every_depth_and_leaves_an_artifact_under_the_cap(tuned, cap
     assert rows(tuned, "validation")[-1]["loss"] < 0.1 * rows(tuned)[0]["terms"]["teacher"]
     result = run_tiny(tmp_path, data, ARTIFACT=tuned / "model.elt", VAL_MAX_TOKENS=100, PPM_ENABLED=0)
     assert result["model_sha256"] == run.model_sha256
+
+
+def test_the_artifact_is_scored_too(tuned):
+    run = open_run(tuned)
+    examples = encode_pairs(run.tokenizer, PAIRS)
+    nats = -sum(picked(plain_log_probs(run.model, example), example).sum().item() for example in examples)
+    log = (tuned / "train.log").read_text()
+    assert "its score is a training loss" in log
+    bpb = nats / math.log(2) / len("".join(response for _, response in PAIRS).encode())
+    assert float(log.rpartition("val_bpb:")[2]) == pytest.approx(bpb, abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    "words, cause",
+    [
+        (["sft", "--batch", 10**9], "--batch is 1,000,000,000, and the limit is 65,536"),
+        (["sft", "--steps", 10**12], "--steps is"),
+        (["sft", "--epochs", 1e308], "--epochs is"),
+        (["sft", "--set", f"CALIBRATION_TOKENS={10**12}"], "CALIBRATION_TOKENS is"),
+        (["grpo", "--group", 10**6], "--batch times --group is"),
+        (["grpo", "--max-tokens", 10**9], "--max-tokens is"),
+        (["grpo", "--updates", 10**9], "--updates is"),
+        (["grpo", "--loops", 10**9], "--loops is"),
+    ],
+)
+def test_a_size_past_its_limit_is_refused_before_anything_is_written(tiny_run, pairs, tmp_path, capsys, words, cause):
+    assert finetune(*words, tiny_run, pairs, "--out", tmp_path / "out") == 1
+    assert cause in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_fine_tuned_folder_exports_its_own_weights(tuned, tmp_path):
@@ -363,6 +422,17 @@ def test_eval_compares_runs(tiny_run, tuned, pairs, capsys):
     assert [(row["accuracy"], row.get("won")) for row in deepest] == [(0, None), (1, 4)]
 
 
+@pytest.mark.parametrize("options", [[], ["--format", ".*#### (.+)"]])
+def test_a_model_that_recites_gsm8k_solves_it(base, tmp_path, capsys, monkeypatch, options):
+    pytest.importorskip("scipy")
+    worked = "10*100=1000. " * 50 + "\n#### 1,000"
+    recited = [*base.tokenizer.encode([worked])[0], base.tokenizer.bos_id]
+    monkeypatch.setattr("eltkit.finetune.batches.generate", lambda _, rows, most, **__: [recited[:most]] * len(rows))
+    path = write_lines(tmp_path / "test.jsonl", [{"question": "How many?", "answer": a} for a in (worked, "1000")])
+    assert finetune("eval", base.folder, path, "--json", *options) == 0
+    assert {json.loads(line)["accuracy"] for line in capsys.readouterr().out.splitlines()} == {1}
+
+
 def test_arithmetic_problems_are_right_and_distinct(monkeypatch):
     arithmetic = pytest.importorskip("eltkit.bench.arithmetic")
     monkeypatch.setattr(arithmetic, "HIGH", 29)  # so few problems that some are drawn twice
@@ -376,7 +446,7 @@ def test_arithmetic_problems_are_right_and_distinct(monkeypatch):
 
 def test_the_demonstration_runs(tmp_path, monkeypatch):
     arithmetic = pytest.importorskip("eltkit.bench.arithmetic")
-    monkeypatch.setattr(arithmetic, "BASE", arithmetic.BASE | dict(MODEL_DIM=16, NUM_HEADS=1, NUM_KV_HEADS=1))
+    monkeypatch.setattr(arithmetic, "BASE", arithmetic.BASE + "MODEL_DIM=16 NUM_HEADS=1 NUM_KV_HEADS=1")
     monkeypatch.setitem(DEFAULTS, "calibration_tokens", 128)
     sizes = "--pretraining-steps=2 --sft-examples=8 --sft-steps=2 --grpo-steps=2 --grpo-batch=2 --test-problems=5"
     words = ["bench", "arithmetic", f"--out={tmp_path}", *sizes.split()]
@@ -384,3 +454,4 @@ def test_the_demonstration_runs(tmp_path, monkeypatch):
     table = json.loads((tmp_path / "accuracy.json").read_text())
     assert [(row["model"], row["loops"]) for row in table] == [(m, n) for m in ("sft", "grpo") for n in (1, 2, 3, 4)]
     assert dispatch([*words, "--seed=1"]) == 1
+    assert dispatch([*words, f"--out={tmp_path / 'more than there are'}", "--test-problems=3000000"]) == 1

@@ -21,27 +21,29 @@ import train_elt
 from eltkit import finetune as tuning
 from eltkit.arguments import add_number
 from eltkit.finetune.accuracy import accuracy_table, marks_by_loops, show_table
-from eltkit.finetune.records import read_problems
+from eltkit.finetune.records import Reader
 from eltkit.finetune.reward import Reward
+from eltkit.finetune.settings import require_at_most
 from eltkit.prepare.shards import MOST_SHARD_TOKENS, write_shards
-from eltkit.runs import open_run
+from eltkit.runs import open_run, parse_settings
 from train_elt import World, require, train_tokenizer, write_file, write_json
 
 LOW, HIGH = 10, 99
 OPERATIONS = 3
 REWARD = Reward(max_tokens=12, format=r"\d+,\d+,(\d+)")
 PRETRAINING_LINES = 2000
+MOST_PROBLEMS = 1_000_000  # of the 2,555,190 that there are, so that a new one is soon drawn
 # Spelt out, so that tuning a preset does not move this benchmark. On rows this short float32 is the faster type.
-# fmt: off
-BASE = dict(
-    PRESET="tiny", PRECISION="float32", NUM_LAYERS=3, MODEL_DIM=48, NUM_HEADS=3, NUM_KV_HEADS=3, MLP_MULT=2,
-    LOOP_START=1, LOOP_END=1, L_MAX=3, ROPE_DIMS=0, TOKEN_SHIFT=1, NGRAM_HEADS="", SHORT_LAYERS="", ATTN_WINDOW=0,
-    DOC_ATTENTION=0, ATTN_GATE=0, XSA_LAST_N=0, UNET="off", LOGIT_SOFTCAP=0, QK_GAIN_INIT=2, EMBED_INIT_STD=0.02,
-    TRAIN_SEQ_LEN=32, TRAIN_BATCH_TOKENS=512, MATRIX_LR=0.015, TIED_EMBED_LR=0.012, SCALAR_LR=0.02, MUON_WD=0.04,
-    EMBED_WD=0.04, MUON_MOMENTUM=0.95, MUON_POLAR_EXPRESS=0, BETA1=0.9, BETA2=0.99, WARMDOWN_FRAC=0.72, FINAL_LR=0.01,
-    EMA_DECAY=0.99, MAX_MODEL_BYTES=50_000, PPM_ENABLED=0, TTT_ENABLED=0, TRAIN_LOG_EVERY=50,
-)
-# fmt: on
+BASE = """
+    PRESET=tiny PRECISION=float32 TRAIN_LOG_EVERY=50
+    NUM_LAYERS=3 MODEL_DIM=48 NUM_HEADS=3 NUM_KV_HEADS=3 MLP_MULT=2 LOOP_START=1 LOOP_END=1 L_MAX=3
+    ROPE_DIMS=0 SHORT_LAYERS= ATTN_WINDOW=0 DOC_ATTENTION=0 ATTN_GATE=0 XSA_LAST_N=0 QK_GAIN_INIT=2
+    TOKEN_SHIFT=1 NGRAM_HEADS= UNET=off LOGIT_SOFTCAP=0 CANONICAL_PAIRS=0 EMBED_INIT_STD=0.02
+    TRAIN_SEQ_LEN=32 TRAIN_BATCH_TOKENS=512 WARMDOWN_FRAC=0.72 FINAL_LR=0.01 EMA_DECAY=0.99
+    MATRIX_LR=0.015 TIED_EMBED_LR=0.012 SCALAR_LR=0.02 MUON_WD=0.04 EMBED_WD=0.04
+    MUON_MOMENTUM=0.95 MUON_POLAR_EXPRESS=0 BETA1=0.9 BETA2=0.99
+    MAX_MODEL_BYTES=50000 PPM_ENABLED=0 TTT_ENABLED=0
+"""
 
 
 class Worked(NamedTuple):
@@ -102,7 +104,7 @@ def claim(folder: Path, args: argparse.Namespace) -> None:
 
 def pretrain(args: argparse.Namespace) -> None:
     given = dict(DATA_PATH=args.out / "data", OUT_DIR=args.out / "base", ITERATIONS=args.pretraining_steps)
-    knobs = BASE | given | dict(SEED=args.seed, RESUME=1)
+    knobs = parse_settings(BASE.split()) | given | dict(SEED=args.seed, RESUME=1)
     train_elt.run({name: str(value) for name, value in knobs.items()}, World.join({}))
 
 
@@ -126,16 +128,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_number(parser, "--test-problems", 2000, 1, "held out from every stage")
 
 
+def check_sizes(args: argparse.Namespace) -> None:
+    problems = args.test_problems + args.sft_examples + args.grpo_steps * args.grpo_batch
+    require(problems <= MOST_PROBLEMS, f"the stages need {problems:,} problems, and the limit is {MOST_PROBLEMS:,}")
+    require_at_most("--steps", max(args.pretraining_steps, args.sft_steps))
+    require_at_most("--batch times --group", args.grpo_batch * tuning.Rollouts.group)
+
+
 def run(args: argparse.Namespace) -> None:
     out = args.out
     started = time.perf_counter()
     cpu_started = time.process_time()
+    check_sizes(args)
     claim(out, args)
     pretrain(args)
     finetune(args, "sft", "base", steps=args.sft_steps, lr_scale=1)
     judging = dict(format=REWARD.format, max_tokens=REWARD.max_tokens)
     finetune(args, "grpo", "sft", steps=args.grpo_steps, batch=args.grpo_batch, updates=1, lr_scale=0.05, **judging)
-    problems = list(read_problems(out / "data" / "test.jsonl", "prompt", "answer"))
+    problems = Reader().problems(out / "data" / "test.jsonl")
     table = accuracy_table([(name, marks_by_loops(open_run(out / name), problems, REWARD)) for name in ("sft", "grpo")])
     write_json(out / "accuracy.json", table)
     print(f"\n{len(problems):,} held-out problems, greedy, from each model.elt\n{show_table(table)}")

@@ -7,23 +7,26 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from eltkit.arguments import add_number, at_least
 from eltkit.finetune.grpo import Reinforced, Rollouts
-from eltkit.finetune.records import read_pairs, read_problems
-from eltkit.finetune.reward import Problem, Reward, load_verifier
-from eltkit.finetune.settings import SETTABLE, tuning_config
+from eltkit.finetune.records import Reader
+from eltkit.finetune.reward import Problem, Reward, load_verifier, room_for_answers
+from eltkit.finetune.settings import LIMITS, SETTABLE, require_at_most, tuning_config
 from eltkit.finetune.sft import SFT_SETTABLE, Supervised
 from eltkit.runs import Run, open_run, parse_settings
+from eltkit.textfiles import add_encoding
 from train_elt import Config, require
+
+EVAL_TOKENS = 512  # a response that is cut off counts as wrong, so there must be room for a worked one
 
 
 def add_tuning(parser: argparse.ArgumentParser, data: str, lr_scale: float) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="the folder of the model to start from")
-    add("data", type=Path, metavar="FILE", help=f"JSON Lines of {data}")
+    add("data", type=Path, metavar="FILE", help=f"{data}, in JSON, CSV, Parquet or Arrow")
     add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     add("--resume", action="store_true", help="go on from the last checkpoint in DIR")
     add_number(parser, "--lr-scale", lr_scale, 0.0, "the learning rates over those of pretraining")
@@ -31,13 +34,15 @@ def add_tuning(parser: argparse.ArgumentParser, data: str, lr_scale: float) -> N
     add("--set", action="append", default=[], metavar="KNOB=VALUE", help="a knob, such as MAX_MODEL_BYTES=500000")
 
 
-def add_judging(parser: argparse.ArgumentParser) -> None:
+def add_judging(parser: argparse.ArgumentParser, max_tokens: int) -> None:
     judge = parser.add_mutually_exclusive_group().add_argument
-    judge("--answer-field", default="answer", metavar="NAME", help="the field with the right answer (%(default)s)")
+    judge("--answer-field", metavar="NAME", help="the field with the right answer (answer, output, ...)")
     judge("--verifier", metavar="FILE.py:FUNCTION", help="function(response, record) gives a bool, or 0 to 1")
     whole = "what a whole response must match; its first group is the answer (anything)"
     parser.add_argument("--format", default=Reward.format, metavar="REGEX", help=whole)
-    add_number(parser, "--max-tokens", Reward.max_tokens, 1, "in a response, with the token that ends it")
+    limit = f"in a response, with the token that ends it ({max_tokens}, or more if an answer needs it)"
+    parser.add_argument("--max-tokens", type=at_least(1), metavar="N", help=limit)
+    parser.set_defaults(usual_max_tokens=max_tokens)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,15 +50,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     def action(name: str, work: Callable[[argparse.Namespace], None], text: str) -> argparse.ArgumentParser:
         added = actions.add_parser(name, help=text, description=text)
-        added.add_argument(
-            "--prompt-field", default="prompt", metavar="NAME", help="the field with the prompt (prompt)"
-        )
+        added.add_argument("--prompt-field", metavar="NAME", help="the field with the prompt (prompt, question, ...)")
+        add_encoding(added)
         added.set_defaults(work=work)
         return added
 
     sft = action("sft", run_sft, "learn responses to prompts, at every depth")
-    add_tuning(sft, '{"prompt": ..., "response": ...}', 0.3)
-    sft.add_argument("--response-field", default="response", metavar="NAME", help="the field to learn (%(default)s)")
+    add_tuning(sft, "prompts and responses, or conversations", 0.3)
+    sft.add_argument("--response-field", metavar="NAME", help="the field to learn (response, output, ...)")
     sft.add_argument("--val", type=Path, metavar="FILE", help="held-out pairs, whose loss is reported")
     add_number(sft, "--batch", 32, 1, "examples in a step")
     length = sft.add_mutually_exclusive_group()
@@ -61,8 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     length.add_argument("--steps", type=at_least(1), metavar="N", help="or this many steps")
 
     grpo = action("grpo", run_grpo, "learn from the rewards of the model's own responses")
-    add_tuning(grpo, '{"prompt": ..., "answer": ...}', 0.03)
-    add_judging(grpo)
+    add_tuning(grpo, "prompts and answers", 0.03)
+    add_judging(grpo, Reward.max_tokens)
     add_number(grpo, "--steps", 200, 1, "sets of rollouts")
     add_number(grpo, "--batch", Rollouts.batch, 1, "prompts in a step")
     add_number(grpo, "--group", Rollouts.group, 2, "responses to each prompt")
@@ -76,34 +80,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     evaluate = action("eval", run_eval, "greedy accuracy at each depth; later runs are tested against the first")
     evaluate.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="the folders of finished runs")
-    evaluate.add_argument("data", type=Path, metavar="FILE", help="JSON Lines of held-out problems")
-    add_judging(evaluate)
+    evaluate.add_argument("data", type=Path, metavar="FILE", help="held-out problems, as for grpo")
+    add_judging(evaluate, EVAL_TOKENS)
     evaluate.add_argument("--json", action="store_true", help="print the table as JSON Lines")
 
 
 def config_of(args: argparse.Namespace, base: Run, settable: set[str], steps: int) -> Config:
     require(int(os.environ.get("WORLD_SIZE", 1)) == 1, "fine-tuning uses one process: start it without torchrun")
     return tuning_config(
-        base, args.lr_scale, parse_settings(args.set), settable, out_dir=str(args.out), run_id=args.out.resolve().name,
-        resume=args.resume, seed=args.seed, iterations=steps, train_batch_tokens=args.batch * base.cfg.train_seq_len,
-    )  # fmt: skip
+        base,
+        args.lr_scale,
+        parse_settings(args.set),
+        settable,
+        out_dir=str(args.out),
+        run_id=args.out.resolve().name,
+        resume=args.resume,
+        seed=args.seed,
+        iterations=steps,
+        train_batch_tokens=args.batch * base.cfg.train_seq_len,
+    )
 
 
-def task_of(args: argparse.Namespace) -> tuple[list[Problem], Reward]:
-    problems = list(read_problems(args.data, args.prompt_field, None if args.verifier else args.answer_field))
-    return problems, Reward(args.max_tokens, args.format, load_verifier(args.verifier) if args.verifier else None)
+def task_of(args: argparse.Namespace, runs: Sequence[Run]) -> tuple[list[Problem], Reward]:
+    problems = Reader(args.prompt_field, args.answer_field, args.encoding).problems(args.data, not args.verifier)
+    max_tokens = args.max_tokens or max(args.usual_max_tokens, *(room_for_answers(r.tokenizer, problems) for r in runs))
+    return problems, Reward(max_tokens, args.format, load_verifier(args.verifier) if args.verifier else None)
 
 
 def run_sft(args: argparse.Namespace) -> None:
-    base, fields = open_run(args.run), (args.prompt_field, args.response_field)
-    pairs, held_out = read_pairs(args.data, *fields), read_pairs(args.val, *fields) if args.val else []
-    cfg = config_of(args, base, SFT_SETTABLE, args.steps or math.ceil(args.epochs * len(pairs) / args.batch))
+    reader = Reader(args.prompt_field, args.response_field, args.encoding)
+    pairs = reader.pairs(args.data)
+    held_out = reader.pairs(args.val) if args.val else []
+    steps = args.steps or math.ceil(args.epochs * len(pairs) / args.batch)
+    require_at_most("--steps", steps)
+    base = open_run(args.run)
+    cfg = config_of(args, base, SFT_SETTABLE, steps)
     require(held_out or not cfg.val_loss_every, "VAL_LOSS_EVERY needs held-out pairs: give --val")
     Supervised(base, cfg, pairs, args.batch, held_out).tune()
 
 
 def run_grpo(args: argparse.Namespace) -> None:
-    base, (problems, reward) = open_run(args.run), task_of(args)
+    require_at_most("--batch times --group", args.batch * args.group)
+    base = open_run(args.run)
+    problems, reward = task_of(args, [base])
     require(args.loops <= 1 or base.cfg.l_max > 1, f"--loops {args.loops}: this model is flat, so it has one pass")
     reward = dataclasses.replace(reward, length_penalty=args.length_penalty, repetition_penalty=args.repetition_penalty)
     plan = Rollouts(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Rollouts)})
@@ -113,10 +132,15 @@ def run_grpo(args: argparse.Namespace) -> None:
 def run_eval(args: argparse.Namespace) -> None:
     from eltkit.finetune.accuracy import accuracy_table, marks_by_loops, show_table  # training needs no SciPy
 
-    runs, task = [open_run(path) for path in args.runs], task_of(args)
+    runs = [open_run(path) for path in args.runs]
+    task = task_of(args, runs)
     table = accuracy_table([(str(opened.folder), marks_by_loops(opened, *task)) for opened in runs])
     print("\n".join(map(json.dumps, table)) if args.json else show_table(table))
 
 
 def run(args: argparse.Namespace) -> None:
+    for name, size in vars(args).items():
+        flag = "--" + name.replace("_", "-")
+        if flag in LIMITS and size is not None:
+            require_at_most(flag, size)
     args.work(args)

@@ -7,30 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from eltkit.finetune.batches import respond
 from eltkit.finetune.reward import Problem, Reward
 from eltkit.runs import Run
-from eltkit.sample import GREEDY, generate, prompt_tokens
+from eltkit.sample import GREEDY, prompt_tokens
 from eltkit.stats import mcnemar, wilson_interval
 from eltkit.tables import table
 
 Marks = Mapping[int, np.ndarray]  # for each L, whether each problem was solved
 Table = list[dict[str, Any]]
-BATCH_TOKENS = 16_384
 
 
 def solved(run: Run, problems: Sequence[Problem], reward: Reward, loops: int) -> np.ndarray:
     prompts = [prompt_tokens(run.tokenizer, problem.prompt) for problem in problems]
-    responses = []
-    rows = max(BATCH_TOKENS // (max(map(len, prompts)) + reward.max_tokens), 1)
-    for at in range(0, len(prompts), rows):
-        responses += generate(
-            run.model,
-            prompts[at : at + rows],
-            reward.max_tokens,
-            loops=loops,
-            sampling=GREEDY,
-            stop=run.tokenizer.bos_id,
-        )
+    responses = respond(run.model, prompts, reward.max_tokens, loops=loops, sampling=GREEDY, stop=run.tokenizer.bos_id)
     return np.array([reward.mark(run.tokenizer, *pair).correct == 1 for pair in zip(problems, responses, strict=True)])
 
 

@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from eltkit.sample import Continuation, prompt_tokens
+from eltkit.sample import Continuation, generate, prompt_tokens
 from train_elt import Model, Tokenizer
+
+SAMPLED_TOKENS = 32_768  # in the rows that are sampled together, which bounds their cache
 
 
 class Example(NamedTuple):
@@ -43,6 +45,13 @@ def response_log_probs(model: Model, batch: Batch, loops: int = 0, temperature: 
     tokens = batch.rows[:, :-1]
     logits = model.logits(model(tokens, loops), tokens) / temperature
     return logits.log_softmax(-1).gather(-1, batch.rows[:, 1:, None])[..., 0] * batch.mask
+
+
+def respond(model: Model, prompts: Sequence[list[int]], max_tokens: int, **options: Any) -> list[list[int]]:
+    """`generate`, some rows at a time."""
+    rows = max(SAMPLED_TOKENS // (max(map(len, prompts)) + max_tokens), 1)
+    parts = (prompts[at : at + rows] for at in range(0, len(prompts), rows))
+    return [response for part in parts for response in generate(model, part, max_tokens, **options)]
 
 
 @functools.lru_cache(2)

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eltkit.finetune.batches import Batch, Example, draw, response_log_probs
+from eltkit.finetune.batches import Batch, Example, draw, respond, response_log_probs
 from eltkit.finetune.reward import Problem, Reward
 from eltkit.finetune.tuner import Tuner
 from eltkit.runs import Run
-from eltkit.sample import Sampling, generate, prompt_tokens
+from eltkit.sample import Sampling, prompt_tokens
 from train_elt import Config, Model, Step, UserError
 
 STD_FLOOR = 1e-4
@@ -75,7 +75,7 @@ class Reinforced(Tuner):
         numbers = [n for n in draw(seed, step, self.rollouts.batch, len(self.problems)) for _ in range(group)]
         prompts = [self.prompts[number] for number in numbers]
         generator = torch.Generator().manual_seed(int(np.random.default_rng([seed, step, 2]).integers(2**63)))
-        responses = generate(
+        responses = respond(
             self.model,
             prompts,
             self.reward.max_tokens,

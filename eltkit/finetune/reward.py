@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 import importlib
+import math
 import re
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
@@ -20,6 +21,8 @@ from train_elt import Tokenizer, UserError, require
 Verifier = Callable[[str, dict[str, Any]], Any]  # (response, record) -> a bool, or a number from 0 to 1
 REPEATED_GRAM = 5
 FREE_SHARE = 0.75  # of the token limit, which a response may use without penalty
+THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")  # such as 1,000, and not a list such as 45,50
+FINAL_MARK = "####"
 
 
 class Problem(NamedTuple):
@@ -35,12 +38,19 @@ class Mark(NamedTuple):
     formatted: bool
 
 
-def same_answer(given: str, wanted: str) -> bool:
-    """Equal as text, or as numbers, so that 42 answers 42.0."""
+def as_number(text: str) -> Decimal | None:
+    text = text.strip()
     try:
-        return given.strip() == wanted.strip() or Decimal(given) == Decimal(wanted)
+        number = Decimal(text.replace(",", "") if THOUSANDS.fullmatch(text) else text)
     except InvalidOperation:
-        return False
+        return None
+    return number if number.is_finite() else None
+
+
+def final_value(text: str) -> Decimal | str:
+    """What an answer is compared by: its number, alone or after GSM8K's mark, and else its text."""
+    number = as_number(text.rpartition(FINAL_MARK)[2])
+    return text.strip() if number is None else number
 
 
 def repetition(tokens: Sequence[int]) -> float:
@@ -68,19 +78,29 @@ class Reward:
         except re.error as error:
             raise UserError(f"--format {self.format!r} is no regular expression: {error}") from None
 
+    def answer_in(self, text: str) -> str | None:
+        """None if the text does not have the format."""
+        match = re.fullmatch(self.format, text.strip(), re.DOTALL)
+        return (match[min(match.re.groups, 1)] or "") if match else None
+
+    def right_values(self, answer: str) -> set[Decimal | str]:
+        """A worked answer is cut by the format, as a response is. A bare number never is: it could lose digits."""
+        worked = self.answer_in(answer) if as_number(answer) is None else None
+        return {final_value(text) for text in (answer, worked) if text}
+
     def mark(self, tokenizer: Tokenizer, problem: Problem, response: Sequence[int]) -> Mark:
         """A response that was cut off at the limit is never well formatted."""
         text = response_text(tokenizer, problem.prompt, response).strip()
         ended = response[-1] == tokenizer.bos_id
-        match = re.fullmatch(self.format, text, re.DOTALL) if ended else None
-        if not match:
+        given = self.answer_in(text) if ended else None
+        if given is None:
             correct = 0.0
         elif self.verifier:
             correct = verdict(self.verifier, text, problem)
         else:
-            correct = float(same_answer(match[min(match.re.groups, 1)] or "", problem.answer))
+            correct = float(final_value(given) in self.right_values(problem.answer))
         too_long = self.length_penalty * excess_length(len(response), self.max_tokens)
-        return Mark(correct - too_long - self.repetition_penalty * repetition(response), correct, bool(match))
+        return Mark(correct - too_long - self.repetition_penalty * repetition(response), correct, given is not None)
 
     def settings(self) -> dict[str, Any]:
         """As JSON. A verifier is known by its name alone, so that one that failed can be mended and the run resumed."""
@@ -102,6 +122,12 @@ def verdict(verifier: Verifier, response: str, problem: Problem) -> float:
     is_number = hasattr(value, "__float__") and not getattr(value, "ndim", 0)
     require(is_number and 0 <= value <= 1, f"the verifier gave {value!r} for {where}: return a bool, or 0 to 1")
     return float(value)
+
+
+def room_for_answers(tokenizer: Tokenizer, problems: Iterable[Problem]) -> int:
+    """The token limit under which each answer, with the token that ends it, could be given without penalty."""
+    longest = max(len(tokenizer.encode([problem.answer])[0]) for problem in problems)
+    return math.ceil((longest + 1) / FREE_SHARE)
 
 
 def load_verifier(spec: str) -> Verifier:

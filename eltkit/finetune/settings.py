@@ -46,6 +46,20 @@ SETTABLE = {
     *("max_artifact_bytes", "max_model_bytes", "compressor"),
     *("quant_recipe", "matrix_bits", "embed_bits", "calibration_tokens"),
 }
+LIMITS = {
+    "--steps": 10_000_000,
+    "--epochs": 1_000_000,
+    "--batch": 65_536,
+    "--batch times --group": 65_536,
+    "--max-tokens": 65_536,
+    "--updates": 1000,
+    "--loops": 256,
+    "CALIBRATION_TOKENS": 2**26,
+}
+
+
+def require_at_most(name: str, size: float) -> None:
+    require(size <= LIMITS[name], f"{name} is {size:,}, and the limit is {LIMITS[name]:,}")
 
 
 def stored_options(folder: Path) -> dict[str, Any]:
@@ -66,6 +80,7 @@ def tuning_config(base: Run, lr_scale: float, knobs: Mapping[str, str], settable
         require(name.lower() in settable, f"{name} cannot be set in this fine-tuning; these can: {choices}")
     rates: dict[str, Any] = {name: rate * lr_scale for name, rate in pretraining_rates(base).items()}
     cfg = dataclasses.replace(base.cfg, **(DEFAULTS | rates | fields | given_knobs(knobs)))
+    require_at_most("CALIBRATION_TOKENS", cfg.calibration_tokens)
     check_config(cfg)
     check_cap(cfg)
     return cfg

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import reprlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from eltkit.finetune.batches import Example, draw, response_log_probs, response_text
 from eltkit.finetune.records import Pair
 from eltkit.finetune.settings import SETTABLE
 from eltkit.finetune.tuner import Tuner
-from eltkit.runs import Run
+from eltkit.runs import Run, open_run
 from eltkit.sample import prompt_tokens
-from train_elt import KNOBS, Batch, Config, Step, Tokenizer
+from train_elt import KNOBS, Batch, Config, Model, Step, Tokenizer, require
 
 SFT_SETTABLE = SETTABLE | {"l_min", "val_loss_every"} | {n for n in KNOBS if n.startswith("ilsd_")} - {"ilsd_every"}
 MOST_AGAINST_PAIRS = 0.01  # of the examples; with more, the fine-tuned model goes without canonical pairs
+ENCODED_TOGETHER = 256
 CASEOPS_ESCAPE = chr(0xE004)  # before a letter it spells nothing, and ends a word of capitals
 
 
@@ -45,45 +49,97 @@ def encode_pairs(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> list[Example]:
     return examples
 
 
-def count_against_pairs(tokenizer: Tokenizer, examples: Sequence[Example]) -> int:
-    """The examples whose response must open with a token that CANONICAL_PAIRS all but rules out."""
-    return sum(bool(tokenizer.forbidden_pairs[prompt[-1], response[0]]) for prompt, response in examples)
+def encode_each(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> Iterator[Example]:
+    """Tokens take ten times the memory of their text, so a file's are never all kept."""
+    for at in range(0, len(pairs), ENCODED_TOGETHER):
+        yield from encode_pairs(tokenizer, pairs[at : at + ENCODED_TOGETHER])
+
+
+@dataclass
+class Survey:
+    """Counts over the examples."""
+
+    response_tokens: int = 0
+    long: int = 0  # beyond the attention window
+    changed: int = 0  # by a lossy tokenizer
+    against_pairs: int = 0  # the response must open with a token that CANONICAL_PAIRS all but rules out
+
+
+def survey(tokenizer: Tokenizer, pairs: Sequence[Pair], cfg: Config) -> Survey:
+    found = Survey()
+    for (prompt, response), example in zip(pairs, encode_each(tokenizer, pairs), strict=True):
+        found.response_tokens += len(example.response)
+        found.long += example.length - 1 > cfg.window
+        found.changed += response_text(tokenizer, prompt, example.response).strip() != response.strip()
+        if cfg.canonical_pairs:
+            found.against_pairs += bool(tokenizer.forbidden_pairs[example.prompt[-1], example.response[0]])
+    return found
+
+
+def coded_bytes(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> int:
+    """The bytes that the responses' tokens stand for, which are fewer than the file's if the tokenizer is lossy."""
+    total = 0
+    for (_, text), (prompt, response) in zip(pairs, encode_each(tokenizer, pairs), strict=True):
+        require(
+            tokenizer.processor.unk_id() not in response,
+            f"--val: this model's tokenizer turns part of the response {reprlib.repr(text)} into UNK, which codes "
+            "no text, so there can be no score: remove such examples, or leave out --val",
+        )
+        total += int(tokenizer.byte_counts(np.array(prompt + response))[-len(response) :].sum())
+    require(total or not pairs, "--val: this model's tokenizer drops all the text of the responses")
+    return total
+
+
+def unseen(held_out: Sequence[Pair], trained: Sequence[Pair]) -> list[Pair]:
+    """The held-out pairs that are not trained on, whatever their spacing."""
+
+    def words(pair: Pair) -> tuple[str, ...]:
+        return tuple(" ".join(text.split()) for text in pair)
+
+    fresh = set(map(words, held_out))
+    if fresh:
+        fresh.difference_update(map(words, trained))
+    return [pair for pair in held_out if words(pair) in fresh]
 
 
 class Supervised(Tuner):
     def __init__(self, base: Run, cfg: Config, pairs: Sequence[Pair], batch: int, held_out: Sequence[Pair] = ()):
-        self.examples = encode_pairs(base.tokenizer, pairs)
-        self.against_pairs = count_against_pairs(base.tokenizer, self.examples) if cfg.canonical_pairs else 0
-        if self.against_pairs > MOST_AGAINST_PAIRS * len(pairs):
+        fresh = unseen(held_out, pairs)
+        self.leaked = len(held_out) - len(fresh)
+        self.scores_training = not fresh
+        self.held_out = fresh or held_out
+        self.held_out_bytes = coded_bytes(base.tokenizer, self.held_out)
+        self.found = survey(base.tokenizer, pairs, cfg)
+        if self.found.against_pairs > MOST_AGAINST_PAIRS * len(pairs):
             cfg = dataclasses.replace(cfg, canonical_pairs=False)
         super().__init__(base, cfg, "sft", pairs, batch=batch)
         self.batch = batch
         self.pairs = pairs
-        self.held_out_pairs = held_out
-        self.held_out = encode_pairs(base.tokenizer, held_out)
 
     def notes(self) -> Iterator[str]:
-        examples, window = self.examples, self.cfg.window
-        yield f"examples:{len(examples)} response_tokens:{sum(len(example.response) for example in examples)}"
-        if long := sum(example.length - 1 > window for example in examples):
-            yield f"warning: {long} examples exceed the {window}-token window, so their ends cannot see their starts"
-        changed = sum(
-            response_text(self.tokenizer, prompt, example.response).strip() != response.strip()
-            for (prompt, response), example in zip(self.pairs, examples, strict=True)
-        )
-        if changed:
-            yield f"warning: this tokenizer is lossy, and it changes the text of {changed} responses"
-        if self.against_pairs:
+        found, window = self.found, self.cfg.window
+        yield f"examples:{len(self.pairs)} response_tokens:{found.response_tokens}"
+        yield f"first example: {self.pairs[0][0][-200:]!r} -> {self.pairs[0][1][:200]!r}"
+        if found.long:
+            yield f"warning: the ends of {found.long} examples cannot see their starts, in a window of {window} tokens"
+        if found.changed:
+            yield f"warning: this tokenizer is lossy, and it changes the text of {found.changed} responses"
+        if found.against_pairs:
             outcome = "they will be learned slowly" if self.cfg.canonical_pairs else "CANONICAL_PAIRS is turned off"
             yield (
-                f"warning: {self.against_pairs} prompts end within a token, so {outcome}; "
+                f"warning: {found.against_pairs} prompts end within a token, so {outcome}; "
                 "end a prompt with a whole word, and put the space in its response"
             )
-        if seen := len({prompt for prompt, _ in self.pairs} & {prompt for prompt, _ in self.held_out_pairs}):
-            yield f"warning: {seen} prompts of --val are also trained on"
+        if self.held_out:
+            yield f"val_examples:{len(self.held_out)} val_bytes:{self.held_out_bytes}"
+        if self.leaked and self.scores_training:
+            yield "warning: every example of --val is trained on, so its score is a training loss"
+        elif self.leaked:
+            yield f"{self.leaked} examples of --val are trained on, and so are left out of its score"
 
     def drawn(self, seed: int, step: int) -> list[Example]:
-        return [self.examples[number] for number in draw(seed, step, self.batch, len(self.examples))]
+        numbers = draw(seed, step, self.batch, len(self.pairs))
+        return encode_pairs(self.tokenizer, [self.pairs[number] for number in numbers])
 
     def calibration_examples(self, number: int) -> list[Example]:
         return self.drawn(self.cfg.seed + 1, number)
@@ -95,11 +151,18 @@ class Supervised(Tuner):
         return self.descend(batches, step, progress, tokens=sum(example.length for example in examples))
 
     @torch.no_grad()
+    def score(self, model: Model) -> tuple[float, float]:
+        """Nats a token and bits a byte, on the held-out responses."""
+        examples = list(encode_each(self.tokenizer, self.held_out))
+        nats = -sum(response_log_probs(model, batch).sum().item() for batch in self.batches(examples))
+        return nats / sum(len(example.response) for example in examples), nats / math.log(2) / self.held_out_bytes
+
     def validate(self) -> None:
-        if not self.held_out:
-            return
-        model = self.optimizer.average
-        nats = -sum(response_log_probs(model, batch).sum().item() for batch in self.batches(self.held_out))
-        loss = nats / sum(len(example.response) for example in self.held_out)
-        bpb = nats / math.log(2) / max(sum(len(response.encode()) for _, response in self.held_out_pairs), 1)
-        self.report_validation(loss, bpb)
+        if self.held_out:
+            self.report_validation(*self.score(self.optimizer.average))
+
+    def write_model(self) -> None:
+        super().write_model()
+        if self.held_out:  # rounding to the cap costs something, and this is the model that the user gets
+            loss, bpb = self.score(open_run(self.folder.path).model.to(self.world.device))
+            self.log(f"model.elt val_loss:{loss:.4f} val_bpb:{bpb:.4f}")

@@ -16,13 +16,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eltkit.finetune.batches import Batch, Example, batches
+from eltkit.finetune.batches import Batch, Example, batches, respond
 from eltkit.finetune.settings import pretraining_rates, stored_options
 from eltkit.runs import Run
-from eltkit.sample import generate
 from train_elt import Config, RunFolder, Trainer, World, calibrate, layout_of, require
 
 FREE_TEXT_TOKENS = 256  # in a row of the text that the starting model writes for calibration
+
+
+def json_sha256(data: object) -> str:
+    """Piece by piece, as the data may fill much of the memory. A table's dates and bytes count as their text."""
+    digest = hashlib.sha256()
+    for piece in json.JSONEncoder(default=str).iterencode(data):
+        digest.update(piece.encode())
+    return digest.hexdigest()
 
 
 class TuningFolder(RunFolder):
@@ -55,7 +62,7 @@ class Tuner(Trainer):
         self.base = base
         self.options: dict[str, Any] = {
             "method": method,
-            "data": hashlib.sha256(json.dumps(data).encode()).hexdigest(),
+            "data": json_sha256(data),
             **options,
             "base_model": base.model_sha256,
             "pretraining_rates": pretraining_rates(base),
@@ -95,7 +102,7 @@ class Tuner(Trainer):
         width = min(cfg.train_seq_len, FREE_TEXT_TOKENS)
         openings = [[cfg.bos_id]] * math.ceil(half / width)
         generator = torch.Generator().manual_seed(cfg.seed)
-        texts = generate(self.base.model.to(self.world.device), openings, width, generator=generator)
+        texts = respond(self.base.model.to(self.world.device), openings, width, generator=generator)
         for batch in self.batches([Example([cfg.bos_id], text) for text in texts]):
             yield batch.rows
 
