@@ -9,11 +9,21 @@ from typing import Any
 
 from eltkit.artifact import Layout
 from eltkit.records import data
-from eltkit.records.findings import FAIL, Finding, guarded, judge, logged, read_log, rounds_to, within
+from eltkit.records.findings import FAIL, Finding, guarded, judge, logged, read_bytes, read_text, rounds_to, within
 from eltkit.records.pages import artifact_run, figure_lines, validation_text
-from eltkit.records.submission import PACKED, README, REQUIREMENTS, SOURCE, TRACKS, configured_limits, headline, sha256
+from eltkit.records.submission import (
+    FINEWEB_LEAST_BYTES,
+    PACKED,
+    README,
+    REQUIREMENTS,
+    SOURCE,
+    TRACKS,
+    configured_limits,
+    headline,
+    sha256,
+)
 from eltkit.runs.folder import LOG, MODEL, SCHEDULE, TOKENIZER, Submission, name_in_record
-from train_elt import config_from_json, layout_of, load_model
+from train_elt import config_from_json, layout_of, load_model, require
 
 # Where a log prints each figure of a seed. Wherever it does, the two must agree.
 LOGGED = {
@@ -42,7 +52,7 @@ def disagreements(name: str, value: float, pattern: str, log: str) -> Iterator[s
 
 
 def seed_log(record: Path, seed: str) -> str:
-    return read_log(record / name_in_record(LOG, seed))
+    return read_text(record / name_in_record(LOG, seed))
 
 
 def log_problems(submission: Submission, seed: str, log: str) -> Iterator[str]:
@@ -79,7 +89,7 @@ def check_coverage(record: Path, submission: Submission, seed: str) -> Iterator[
 
 def check_schedule(record: Path, submission: Submission, seed: str) -> Iterator[Finding]:
     run = submission["seed_results"][seed]
-    schedule = json.loads((record / name_in_record(SCHEDULE, seed)).read_bytes())
+    schedule = json.loads(read_bytes(record / name_in_record(SCHEDULE, seed)))
     progress = schedule["progress"]
     steps = len(progress)
     figures = {"steps": steps, "train_tokens": steps * schedule["batch_tokens"], "train_seconds": schedule["seconds"]}
@@ -122,7 +132,7 @@ def check_text(record: Path, submission: Submission) -> Iterator[Finding]:
     claim = submission["data"]
     run = artifact_run(submission)
     problems = []
-    if claim["kind"] == data.FINEWEB and run["val_bytes"] < data.FINEWEB_LEAST_BYTES:
+    if claim["kind"] == data.FINEWEB and run["val_bytes"] < FINEWEB_LEAST_BYTES:
         problems.append(f"{run['val_bytes']:,} bytes are not the whole of FineWeb's validation split")
     sample = data.FINEWEB_SAMPLE_SHA256, data.FINEWEB_SAMPLE_DOCUMENTS, data.FINEWEB_SAMPLE_TARGETS
     scored = claim["scored_sha256"], claim["val_documents"], run["val_tokens"]
@@ -133,7 +143,7 @@ def check_text(record: Path, submission: Submission) -> Iterator[Finding]:
 
 def check_script(record: Path, submission: Submission) -> Iterator[Finding]:
     size = (record / PACKED).stat().st_size
-    changed = [name for name in (PACKED, SOURCE) if sha256((record / name).read_bytes()) != submission["sha256"][name]]
+    changed = [name for name in (PACKED, SOURCE) if sha256(read_bytes(record / name)) != submission["sha256"][name]]
     problems = [f"{name} is not the recorded file" for name in changed]
     for seed, run in submission["seed_results"].items():
         if (run["bytes_code"], run["bytes_total"]) != (size, size + run["bytes_model"]):
@@ -144,7 +154,7 @@ def check_script(record: Path, submission: Submission) -> Iterator[Finding]:
 def check_requirements(record: Path, submission: Submission) -> Iterator[Finding]:
     if "requirements" not in submission:  # as in a record of version 0.1.0
         return
-    lines = (record / REQUIREMENTS).read_text("utf-8").splitlines()
+    lines = read_text(record / REQUIREMENTS).splitlines()
     problems = (f"{REQUIREMENTS} lacks {line}" for line in submission["requirements"] if line not in lines)
     yield judge("requirements", problems, f"{REQUIREMENTS} pins the packages that ran")
 
@@ -159,10 +169,12 @@ def check_artifact(record: Path, submission: Submission) -> Iterator[Finding]:
     run = artifact_run(submission)
     config = submission["config"]
     tokenizer = run["hashes"]["tokenizer"]
+    size = (record / MODEL).stat().st_size
+    require(size == run["bytes_model"], f"bytes_model is {run['bytes_model']}, and {size} on disk")
     blob = (record / MODEL).read_bytes()
     model = load_model(blob, tokenizer)
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    figures = {"bytes_model": len(blob), "model_sha256": sha256(blob), "parameters": parameters}
+    figures = {"model_sha256": sha256(blob), "parameters": parameters}
     problems = [f"{name} is {run[name]}, and {value} on disk" for name, value in figures.items() if run[name] != value]
     if "layout" in submission and sizes_in(submission["layout"]) != sizes_in(layout_of(model)):
         problems.append("its layout is not that of the model on disk")
@@ -170,7 +182,7 @@ def check_artifact(record: Path, submission: Submission) -> Iterator[Finding]:
     for name, value in vars(model.shape).items():
         if name in config and claimed[name] != value:  # a knob may be newer than the record
             problems.append(f"{name.upper()} is {config[name]}, and {value} on disk")
-    if not tokenizer.startswith(data.CHALLENGE_TOKENIZERS) and sha256((record / TOKENIZER).read_bytes()) != tokenizer:
+    if not tokenizer.startswith(data.CHALLENGE_TOKENIZERS) and sha256(read_bytes(record / TOKENIZER)) != tokenizer:
         problems.append(f"{TOKENIZER} is not the recorded file")
     yield judge("artifact", problems, f"{MODEL} is seed {seed}'s, {len(blob):,} bytes, and loads")
 
@@ -183,7 +195,7 @@ def check_limits(record: Path, submission: Submission) -> Iterator[Finding]:
 
 
 def check_readme(record: Path, submission: Submission) -> Iterator[Finding]:
-    lines = (record / README).read_text("utf-8").splitlines()
+    lines = read_text(record / README).splitlines()
     problems = (f"it lacks the line {line!r}" for line in figure_lines(submission) if line not in lines)
     yield judge("README", problems, "it gives the figures of submission.json")
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from eltkit.records.submission import sha256
+from eltkit.records.submission import FINEWEB_LEAST_BYTES, MOST_RANKS, sha256
 from eltkit.runs import launch
 from eltkit.runs.folder import TOKENIZER, Row, Submission
-from train_elt import Config, Corpus, config_from_json, load_corpus, write_file
+from train_elt import Config, Corpus, config_from_json, load_corpus, require, write_file
 
 # The kinds of text that a record may be scored on.
 DEMO = "demo"
@@ -27,7 +27,6 @@ FINEWEB_SAMPLE_SHA256 = "d104676373100ae685d683a19928b35885d45c1a2eb2ad7f86c228c
 FINEWEB_SAMPLE_DOCUMENTS = 450
 FINEWEB_SAMPLE_TARGETS = 504_572
 CASEOPS_SUFFIX = "_lossless_caps_caseops_v1_reserved"
-FINEWEB_LEAST_BYTES = 151_000_000  # of the whole split; each tokenizer counts a few more
 
 
 def has_caseops(config: Mapping[str, Any]) -> bool:
@@ -98,6 +97,10 @@ def other_sympy(submission: Submission) -> str:
     theirs = submission["data"].get("sympy")
     ours = importlib.metadata.version("sympy")
     return f"the built-in corpus was SymPy {theirs}, and {ours} is installed" if theirs not in (None, ours) else ""
+
+
+def check_ranks(ranks: int) -> None:
+    require(1 <= ranks <= MOST_RANKS, f"{ranks} ranks are impossible on one machine: give --ranks 1 to {MOST_RANKS}")
 
 
 def run_seed(script: Path, work: Path, data: Data, knobs: Mapping[str, Any], ranks: int = 1, **options: Any) -> Row:

@@ -1,5 +1,6 @@
 """What an audit finds, and the checks that every project's records share."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -7,10 +8,11 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from eltkit.errors import user_error_class
+from eltkit.errors import require, user_error_class
 
 OK, FAIL, SKIP = "ok", "FAIL", "skip"
 NUMBER = r"(\d+(?:,\d{3})*(?:\.\d+)?)"
+MOST_TEXT_BYTES = 100_000_000  # of a log, script or JSON file; the largest in the challenge's repository has 200 kB
 
 
 class Finding(NamedTuple):
@@ -41,8 +43,21 @@ def guarded(name: str, check: Callable[..., Iterable[Finding]], *arguments: Any)
         yield Finding(FAIL, name, f"a value has the wrong form ({error})")
 
 
-def read_log(path: Path) -> str:
-    return path.read_text("utf-8-sig", errors="replace")
+def require_readable(path: Path) -> None:
+    size = path.stat().st_size
+    require(path.is_file(), f"{path} is no plain file")
+    require(size <= MOST_TEXT_BYTES, f"{path} has {size:,} bytes, and the limit for such a file is {MOST_TEXT_BYTES:,}")
+
+
+def read_bytes(path: Path) -> bytes:
+    require_readable(path)
+    return path.read_bytes()
+
+
+def read_text(path: Path) -> str:
+    """Also as Windows saves it: with a byte-order mark, in UTF-16, or with CRLF."""
+    data = read_bytes(path)
+    return data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n")
 
 
 def logged(pattern: str, log: str) -> list[Decimal]:
@@ -50,12 +65,12 @@ def logged(pattern: str, log: str) -> list[Decimal]:
     return [Decimal(text.replace(",", "")) for text in re.findall(pattern.replace("#", NUMBER), log, re.MULTILINE)]
 
 
-def last_digit(printed: Decimal | int) -> float:
-    return 10.0 ** int(Decimal(printed).as_tuple().exponent)
+def last_digit(printed: Decimal) -> Decimal:
+    return Decimal(10) ** int(printed.as_tuple().exponent)
 
 
 def rounds_to(value: float, printed: Decimal) -> bool:
-    return abs(value - float(printed)) <= 0.5000001 * last_digit(printed)
+    return abs(value - float(printed)) <= 0.5000001 * float(last_digit(printed))
 
 
 def within(name: str, values: Mapping[str, Any], limit: float, unit: str) -> Finding:

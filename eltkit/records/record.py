@@ -23,7 +23,7 @@ from eltkit.outputs import staged_folder
 from eltkit.records import leaderboard, pages
 from eltkit.records import submission as sub
 from eltkit.records.audit import LOGGED, audit, failures
-from eltkit.records.data import CHALLENGE_TOKENIZERS, Data, run_seed
+from eltkit.records.data import CHALLENGE_TOKENIZERS, Data, check_ranks, run_seed
 from eltkit.records.pack import pack
 from eltkit.records.submission import sha256
 from eltkit.records.verify import report
@@ -66,7 +66,7 @@ DEFAULT_TRACKS = {"cpu": "cpu", "demo": "demo", "tiny": "open"}
 def checked_config(args: argparse.Namespace, settings: Mapping[str, str]) -> Config:
     """Refuse now what would otherwise be refused after every seed has run."""
     require(args.preset, f"name a preset: {', '.join(PRESETS)}")
-    require(args.ranks > 0, f"--ranks {args.ranks}: give at least 1")
+    check_ranks(args.ranks)
     fixed = ", ".join(sorted(OWN_KNOBS & set(settings)))
     why = "it trains each of --seeds from the start and scores the whole split"
     require(not fixed, f"a record cannot set {fixed}: {why}")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from eltkit.records.audit import failures
-from eltkit.records.data import DEMO, FINEWEB, Data, other_sympy, run_seed
+from eltkit.records.data import DEMO, FINEWEB, Data, check_ranks, other_sympy, run_seed
 from eltkit.records.submission import PACKED
 from eltkit.records.verify import TOLERANCE_BPB, add_data_arguments
 from eltkit.runs.folder import FORMAT_KEY, SCHEDULE, Submission, name_in_record, read_submission
@@ -76,13 +76,14 @@ def run(args: argparse.Namespace) -> int:
     record = args.record
     submission = read_submission(record)
     require(FORMAT_KEY in submission, f"{record} is another project's record, and holds no schedule to replay")
-    require(args.ranks is None or args.ranks > 0, f"--ranks {args.ranks}: give at least 1")
     failed = failures(record, submission)
     require(not failed, f"{record} fails `elt verify`: {failed}")
     seed = submission["artifact_seed"] if args.seed is None else args.seed
     require(seed in submission["seeds"], f"--seed {seed}: the record has {submission['seeds']}")
     recorded = submission["seed_results"][str(seed)]
     hardware = recorded["hardware"]
+    ranks = hardware["ranks"] if args.ranks is None else args.ranks
+    check_ranks(ranks)
     data = checked_data(args, submission, recorded["hashes"])
     args.runs.mkdir(parents=True, exist_ok=True)
     work = Path(tempfile.mkdtemp(prefix=f"reproduce-{record.resolve().name}-", dir=args.runs))
@@ -90,7 +91,6 @@ def run(args: argparse.Namespace) -> int:
     replay = (record / name_in_record(SCHEDULE, seed)).resolve()
     knobs = {**submission["settings"], "PRESET": submission["preset"], "SEED": seed, "REPLAY": replay}
     knobs |= dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], hardware["threads"])
-    ranks = args.ranks or hardware["ranks"]
     result = run_seed(record / PACKED, work, data, knobs, ranks, other_knobs=submission["config"])
     passed, reason = verdict(recorded, result, submission["val_bpb_std"])
     print(f"\n{'reproduced' if passed else 'NOT reproduced'}: {reason}")

@@ -11,6 +11,9 @@ PACKED = "train_gpt.py"
 SOURCE = "train_elt.py"
 REQUIREMENTS = "requirements.txt"
 
+FINEWEB_LEAST_BYTES = 151_000_000  # of its whole validation split; each tokenizer counts a few more
+MOST_RANKS = 64  # each is a process
+
 
 class Limits(NamedTuple):
     bytes_total: float = math.inf

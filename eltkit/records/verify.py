@@ -9,16 +9,15 @@ import itertools
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from decimal import Decimal
 from pathlib import Path
 
 from eltkit.records import audit, foreign
 from eltkit.records.data import DEMO, Data, other_sympy, run_seed
-from eltkit.records.findings import FAIL, OK, SKIP, Finding, guarded, judge
+from eltkit.records.findings import FAIL, OK, SKIP, Finding, guarded, judge, require_readable
 from eltkit.records.pages import artifact_run
 from eltkit.records.submission import PACKED, SOURCE, sha256
 from eltkit.runs import SCRIPT, stored_config
-from eltkit.runs.folder import FORMAT_KEY, MODEL, TOKENIZER, Row, Submission, read_submission
+from eltkit.runs.folder import FORMAT_KEY, MODEL, SUBMISSION, TOKENIZER, Row, Submission, read_submission
 from train_elt import require
 
 # Room for another processor's rounding, which the mixer's online learning carries along, and for a GPU's bfloat16.
@@ -76,9 +75,12 @@ def check_score(record: Path, submission: Submission, args: argparse.Namespace) 
 
 def findings(args: argparse.Namespace) -> Iterable[Finding]:
     record = args.record
-    submission = read_submission(record)
+    claims = foreign.claims_file(record)
+    if claims.exists():
+        require_readable(claims)
+    submission = read_submission(record) if claims.name == SUBMISSION else {}
     if FORMAT_KEY not in submission:
-        return foreign.audit(record, read_submission(record, Decimal))
+        return foreign.audit(record)
     skipped = [Finding(SKIP, "score", "--no-score was given")]
     scored = skipped if args.no_score else guarded("score", check_score, record, submission, args)
     return itertools.chain(audit.audit(record, submission), scored)
