@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import math
+import os
 import zlib
 
 import numpy as np
@@ -17,7 +18,7 @@ pytest.importorskip("tqdm")
 import train_elt as elt
 from eltkit import codec
 from eltkit.cli import dispatch
-from eltkit.codec import HEADER_BYTES, coder, compress, decompress
+from eltkit.codec import HEADER_BYTES, coder, compress, decompress, header
 from eltkit.runs import open_run
 
 TEXT = "".join(f"def power_{n}(x):\n    return x ** {n * n}  # naïve\n\n" for n in range(60)).encode()
@@ -133,6 +134,42 @@ def test_every_damage_is_refused(run, blob):
 def test_wrong_text_is_never_returned_even_if_the_file_looks_whole(run, blob, words):
     with pytest.raises(elt.UserError, match="did not restore the text"):
         decompress(run, resealed(blob[:HEADER_BYTES] + words))
+
+
+def claiming(tokens, blob, version=2):
+    """A file of 1 KB with a true checksum and a false count."""
+    code = np.random.default_rng(0).bytes(1024 - HEADER_BYTES)
+    return resealed(b"ELZ" + bytes([version]) + blob[4:24] + tokens.to_bytes(4, "little") + blob[28:40] + code)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("tokens", [4 * 10**9, 5 * 10**7])
+def test_a_count_that_the_code_cannot_hold_is_refused_before_decoding(run, blob, tokens, version):
+    with pytest.raises(elt.UserError, match=f"claims {tokens:,} tokens in 1,024 bytes, and the limit is"):
+        decompress(run, claiming(tokens, blob, version))
+
+
+def test_decoding_stops_where_the_code_ends(run, blob, monkeypatch):
+    seen = []
+    monkeypatch.setattr(coder, "categorical", lambda probs, exact=coder.categorical: seen.append(1) or exact(probs))
+    with pytest.raises(elt.UserError, match="did not restore the text"):
+        decompress(run, resealed(claiming(20_000, blob)[:100]))
+    assert len(seen) < 2000
+
+
+def test_a_text_that_compresses_beyond_the_limit_is_padded_and_restored(run, blob, monkeypatch):
+    monkeypatch.setattr(header, "FREE_TOKENS", 1)
+    monkeypatch.setattr(header, "TOKENS_A_BYTE", 0.1)
+    padded = compress(run, TEXT[:100])
+    assert len(padded) > len(blob) and decompress(run, padded) == TEXT[:100]
+
+
+@pytest.mark.parametrize("command", ["compress", "decompress"])
+def test_a_huge_file_is_refused_unread(tiny_run, tmp_path, capsys, command):
+    (tmp_path / "huge").touch()
+    os.truncate(tmp_path / "huge", 10**11)
+    assert dispatch([command, str(tiny_run), str(tmp_path / "huge"), str(tmp_path / "out")]) == 1
+    assert "more than the limit" in capsys.readouterr().err
 
 
 def test_the_format_is_2_and_a_later_one_is_named(run, blob):

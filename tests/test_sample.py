@@ -147,6 +147,24 @@ def test_text_ends_where_the_model_opens_another_document(run):
     assert complete(dataclasses.replace(run, model=model), ["a"], 10**9) == [""]
 
 
+def test_many_prompts_go_in_batches_that_keep_their_order(run, monkeypatch):
+    prompts = ["def f", "class", "import", "x = ", "def f"]
+    whole = complete(run, prompts, 4, sampling=GREEDY)
+    monkeypatch.setattr(sample, "BATCH_ROWS", 2)
+    assert complete(run, prompts, 4, sampling=GREEDY) == whole
+    drawn = complete(run, [""] * 4, 8, seed=1)
+    assert drawn[:2] != drawn[2:], "a batch goes on with the random numbers, and does not repeat them"
+    streamed = list(stream_text(run, [""] * 4, 8, seed=1))
+    assert ["".join(text for row, text in streamed if row == at) for at in range(4)] == drawn
+
+
+def test_the_first_of_many_samples_needs_one_batch(run, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(sample, "stream_tokens", lambda _, rows, *__, **___: sizes.append(len(rows)) or ())
+    next(sample.completions(run, [""] * 100_000, 8, 0, GREEDY, None))
+    assert sizes == [64]
+
+
 def test_the_command_prints_what_python_returns(tiny_run, run, capsys):
     command = ["sample", str(tiny_run), "--max-tokens", "12", "--seed", "3", "--loops", "2", "--top-k", "20"]
     options = {"loops": 2, "seed": 3, "sampling": Sampling(top_k=20)}
@@ -168,6 +186,9 @@ def test_the_command_prints_what_python_returns(tiny_run, run, capsys):
         ("--lookahead=65", "0 to 64"),
         ("--loops=0", "--loops"),
         ("--samples=0", "--samples"),
+        ("--samples=1000001", "1 to 1,000,000"),
+        ("--loops=1000000000", "1 to 256"),
+        (f"--max-tokens={10**30}", "new tokens"),
         ("--max-tokens=-1", "new tokens"),
         ("--seed=-1", "seed"),
         ("--prompt=\udcff", "not UTF-8"),

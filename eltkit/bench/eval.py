@@ -7,7 +7,7 @@ import dataclasses
 
 from eltkit.runs import Run, open_run
 from eltkit.tables import table
-from train_elt import Config, Log, Validation, World, for_scoring, keep_freed_memory, load_corpus, require
+from train_elt import Config, Log, Validation, World, check_config, for_scoring, keep_freed_memory, load_corpus, require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +35,8 @@ def run(args: argparse.Namespace) -> None:
     keep_freed_memory()
     opened = open_run(args.run)
     cfg = scoring_config(opened, args)
+    for length in args.lengths:
+        check_config(dataclasses.replace(opened.cfg, eval_seq_len=length, eval_stride=args.stride))
     corpus = load_corpus(cfg)
     require(corpus.hashes()["tokenizer"] == opened.tokenizer.sha256, f"--data {args.data} has another tokenizer")
     require(len(corpus.val) > 1, f"{cfg.data_path} has under two validation tokens: add text")

@@ -25,6 +25,8 @@ CHUNK_TOKENS = 1024
 ROUND_TOKENS = 2**16
 STAND_IN_TOKENS = 2**22
 MOST_STAND_IN_VOCABULARY = 16384
+MOST_RANDOM_TOKENS = 10_000_000
+MOST_GPT2_BYTES = 5_000_000  # its states take about a thousand times the text's memory
 
 
 class Part(NamedTuple):
@@ -107,6 +109,7 @@ def gain(args: argparse.Namespace, corpus: Corpus) -> None:
         parts = elt.predictions(opened.model, opened.cfg, tokens, windows, range(len(windows)), opened.cfg.loops)
         totals = nats_by_part(tokenizer.pieces, tokenizer.bos_id, tokens, (part.log_probs for part in parts))
     else:
+        require(text_bytes <= MOST_GPT2_BYTES, f"GPT-2 takes at most {MOST_GPT2_BYTES:,} bytes: give --max-bytes")
         from eltkit.bench.gpt2 import Gpt2  # transformers is an extra, and slow to import
 
         texts = [spell(tokenizer, document[document != tokenizer.bos_id].tolist()) for document in documents]
@@ -142,18 +145,19 @@ def speed(args: argparse.Namespace, corpus: Corpus) -> None:
     As in a run, one thread proposes while another scores. The stand-in network runs between rounds, off the clock.
     """
     tokenizer = corpus.tokenizer
-    tokens = corpus.train.read(0, len(corpus.train))
-    network = Bigrams(tokens[:STAND_IN_TOKENS], tokenizer.size)
-    starts = range(0, len(tokens) - 1, ROUND_TOKENS)
+    length = len(corpus.train)
+    opening = corpus.train.read(0, min(STAND_IN_TOKENS, length))
+    network = Bigrams(opening, tokenizer.size)
+    starts = range(0, length - 1, ROUND_TOKENS)
     world = elt.World()
     world.reset_peak_memory()
     memory_before = world.peak_memory_mb()
     seconds = cpu_seconds = megabytes = 0.0
-    mixer = Mixer(Config(), tokenizer.pieces, tokenizer.bos_id, int(tokens[0]))
+    mixer = Mixer(Config(), tokenizer.pieces, tokenizer.bos_id, int(opening[0]))
     rows = []
     with ThreadPoolExecutor(1) as pool:
         for start in starts:
-            text = tokens[start : start + ROUND_TOKENS + 1]
+            text = corpus.train.read(start, min(start + ROUND_TOKENS + 1, length))
             targets, evidence = text[1:], network.evidence(text)
             chunks = [slice(at, at + CHUNK_TOKENS) for at in range(0, len(targets), CHUNK_TOKENS)]
             started, cpu_started = time.perf_counter(), time.process_time()
@@ -173,6 +177,7 @@ def random(args: argparse.Namespace, corpus: Corpus) -> None:
     """Given the true distribution, no code length can be expected to fall below the entropy."""
     tokenizer, count = corpus.tokenizer, args.random_tokens
     require(count >= 1000, f"--random-tokens {count} shows nothing: give at least 1000")
+    require(count <= MOST_RANDOM_TOKENS, f"--random-tokens {count} is over the limit of {MOST_RANDOM_TOKENS:,}")
     tokens = np.random.default_rng(0).integers(tokenizer.size, size=count + 1)
     nats = math.log(tokenizer.size)  # of each token
     mixer = Mixer(Config(), tokenizer.pieces, tokenizer.bos_id, int(tokens[0]))

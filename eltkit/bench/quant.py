@@ -28,6 +28,7 @@ DEMO_RUN = (
 )
 DEMO_MODELS = {"looped": "L_MAX=3", "flat": "L_MAX=1 MODEL_DIM=64"}
 BATCH_TOKENS = 4096
+MOST_TOKENS = 10_000_000
 NO_TOKENIZER = "0" * 64  # in place of its hash
 
 
@@ -142,6 +143,7 @@ def time_full_size(settings: list[str], world: elt.World) -> None:
 
 def run(args: argparse.Namespace) -> None:
     elt.require(args.tokens > 0 and all(0 < bits < 64 for bits in args.bits), "--tokens and --bits must be positive")
+    elt.require(args.tokens <= MOST_TOKENS, f"--tokens {args.tokens} is over the limit of {MOST_TOKENS:,}")
     world = elt.World.join({})
     if args.full_size:
         return time_full_size(args.set, world)

@@ -21,6 +21,8 @@ from train_elt import PRESETS, Model, load_config, new_model, require
 Rows = list[list[int]]
 PROMPT_TOKENS = 16
 LOOKAHEADS = 2, 4, 8
+MOST_TOKENS = 8192  # uncached decoding takes their square
+MOST_ROWS = 256
 
 
 class Timing(NamedTuple):
@@ -113,7 +115,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    require(min(args.tokens, args.batch) > 0, "--tokens and --batch must be at least 1")
+    require(0 < args.tokens <= MOST_TOKENS, f"--tokens must be at least 1 and at most {MOST_TOKENS:,}")
+    require(0 < args.batch <= MOST_ROWS, f"--batch must be at least 1 and at most {MOST_ROWS}")
     model = open_run(args.run).model if args.run else random_model(args.preset)
     # The model writes its own prompts, which also pages in its weights.
     bos = [max(model.shape.bos_id, 0)]

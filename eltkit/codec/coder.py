@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+import math
+
 import constriction
 import numpy as np
 
 from eltkit.codec import legacy
-from eltkit.codec.header import FIELDS, Fields, knobs_hash, model_hash, platform_hash, seal, text_hash, unseal
+from eltkit.codec.header import (
+    FIELDS,
+    Fields,
+    knobs_hash,
+    least_code_bytes,
+    model_hash,
+    platform_hash,
+    seal,
+    text_hash,
+    unseal,
+)
 from eltkit.codec.loop import replay
 from eltkit.codec.text import exact_tokens, spell
 from eltkit.runs import Run
@@ -14,6 +26,9 @@ from eltkit.runs.folder import read_settings
 from train_elt import UserError, require
 
 WORD = np.dtype("<u4")  # the unit of the range coder's output
+MOST_TEXT_BYTES = 100_000_000  # about a day's work
+# A token costs at least what it would if it were this much likelier, however the coder rounds.
+MOST_ROUNDING = 2**-12
 
 
 def categorical(probs: np.ndarray) -> constriction.stream.model.Categorical:
@@ -22,6 +37,7 @@ def categorical(probs: np.ndarray) -> constriction.stream.model.Categorical:
 
 def compress(run: Run, data: bytes, progress: bool = False) -> bytes:
     """The code of some UTF-8 text."""
+    require(len(data) <= MOST_TEXT_BYTES, f"the text has more than the limit of {MOST_TEXT_BYTES:,} bytes: split it")
     tokens = exact_tokens(run.tokenizer, data)
     remaining = iter(tokens)
     encoder = constriction.stream.queue.RangeEncoder()
@@ -33,7 +49,10 @@ def compress(run: Run, data: bytes, progress: bool = False) -> bytes:
 
     replay(run, len(tokens), encode_token, progress)
     fields = Fields(model_hash(run), knobs_hash(run), platform_hash(), len(tokens), text_hash(data))
-    return seal(FIELDS.pack(*fields) + encoder.get_compressed().astype(WORD).tobytes())
+    code = encoder.get_compressed().astype(WORD).tobytes()
+    least_words = math.ceil(least_code_bytes(len(tokens)) / WORD.itemsize)
+    padded = code.ljust(least_words * WORD.itemsize, b"\0")  # zeros are what the decoder reads past the end anyway
+    return seal(FIELDS.pack(*fields) + padded)
 
 
 def decompress(run: Run, blob: bytes, progress: bool = False) -> bytes:
@@ -68,12 +87,18 @@ def decode(run: Run, body: bytes, progress: bool) -> bytes:
     if len(words) % WORD.itemsize:
         raise astray(fields)
     decoder = constriction.stream.queue.RangeDecoder(np.frombuffer(words, WORD).astype(np.uint32))
+    bits_left = 8.0 * (len(words) + 2 * WORD.itemsize)  # the coder's state is two words
 
     def decode_token(probs: np.ndarray) -> int:
+        nonlocal bits_left
         try:
-            return decoder.decode(categorical(probs))
+            token = decoder.decode(categorical(probs))
         except AssertionError:  # how constriction reports words that no encoder could have written
             raise astray(fields) from None
+        bits_left += math.log2(min(probs[token] + MOST_ROUNDING, 1))
+        if bits_left < 0:  # the code is used up, whatever count the header claims
+            raise astray(fields)
+        return token
 
     data = spell(run.tokenizer, replay(run, fields.tokens, decode_token, progress).tolist())
     if text_hash(data) != fields.text_hash:

@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from eltkit.codec import HEADER_BYTES, compress
+from eltkit.codec.coder import MOST_TEXT_BYTES
 from eltkit.codec.files import add_file_arguments, convert_file
 from eltkit.runs import Run
 
@@ -19,7 +20,7 @@ def compress_with_note(opened: Run, text: bytes, progress: bool) -> bytes:
 
 
 def run(args: argparse.Namespace) -> None:
-    text_bytes, size = convert_file(args, compress_with_note)
+    text_bytes, size = convert_file(args, compress_with_note, MOST_TEXT_BYTES)
     line = f"{text_bytes:,} bytes to {size:,}"
     if text_bytes:
         line += f": {8 * (size - HEADER_BYTES) / text_bytes:.4f} bpb after a {HEADER_BYTES}-byte header"

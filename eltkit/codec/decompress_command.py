@@ -3,7 +3,10 @@
 import argparse
 
 from eltkit.codec import decompress
+from eltkit.codec.coder import MOST_TEXT_BYTES
 from eltkit.codec.files import add_file_arguments, convert_file
+
+MOST_FILE_BYTES = 10 * MOST_TEXT_BYTES  # a token costs at most three bytes, and a byte of text is at most two tokens
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,5 +14,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    size, text_bytes = convert_file(args, decompress)
+    size, text_bytes = convert_file(args, decompress, MOST_FILE_BYTES)
     print(f"{size:,} bytes to {text_bytes:,}: the text matches its checksum")

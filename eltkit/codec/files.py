@@ -8,7 +8,7 @@ from pathlib import Path
 
 from eltkit.outputs import staged_file
 from eltkit.runs import Run, open_run
-from train_elt import read_file, require, write_file
+from train_elt import UserError, require, write_file
 
 
 def add_file_arguments(parser: argparse.ArgumentParser, source: str, target: str) -> None:
@@ -18,9 +18,23 @@ def add_file_arguments(parser: argparse.ArgumentParser, source: str, target: str
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
 
 
-def convert_file(args: argparse.Namespace, convert: Callable[[Run, bytes, bool], bytes]) -> tuple[int, int]:
+def read_input(path: Path, most_bytes: int) -> bytes:
+    too_long = f"IN={path} has more than the limit of {most_bytes:,} bytes"
+    try:
+        require(path.stat().st_size <= most_bytes, too_long)
+        with path.open("rb") as file:
+            data = file.read(most_bytes + 1)  # a pipe states no size
+    except OSError as error:
+        raise UserError(f"IN={path} cannot be read: {error.strerror}") from None
+    require(len(data) <= most_bytes, too_long)
+    return data
+
+
+def convert_file(
+    args: argparse.Namespace, convert: Callable[[Run, bytes, bool], bytes], most_bytes: int
+) -> tuple[int, int]:
     """Turn IN into OUT, and give their sizes."""
-    source = read_file(args.input, "IN")
+    source = read_input(args.input, most_bytes)
     require(not (args.output.exists() and args.output.samefile(args.input)), "IN and OUT are the same file")
     with staged_file(args.output, args.force) as path:
         result = convert(open_run(args.run), source, True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import platform
 import struct
 import zlib
@@ -20,6 +21,10 @@ VERSION = 2
 PREFIX = struct.Struct("<3sBI")  # magic, version, CRC-32 of the body, which is the rest
 FIELDS = struct.Struct("<8s4s4sI12s")
 HEADER_BYTES = PREFIX.size + FIELDS.size
+# A header may claim any count, and decoding takes memory and time for each token. So beyond its first FREE_TOKENS, a
+# file must hold a byte of code for every TOKENS_A_BYTE. The encoder pads a text that compresses better than that.
+FREE_TOKENS = 10_000_000
+TOKENS_A_BYTE = 100
 SCORING_KNOBS = sorted(name for name in KNOBS if name.startswith(("eval_", "ppm_", "cache_", "ttt_", "micro_batch_")))
 
 
@@ -57,6 +62,10 @@ def text_hash(text: bytes) -> bytes:
     return digest(text, 12)
 
 
+def least_code_bytes(tokens: int) -> int:
+    return math.ceil(max(tokens - FREE_TOKENS, 0) / TOKENS_A_BYTE)
+
+
 def seal(body: bytes) -> bytes:
     return PREFIX.pack(MAGIC, VERSION, zlib.crc32(body)) + body
 
@@ -69,4 +78,10 @@ def unseal(blob: bytes) -> tuple[int, bytes]:
     require(1 <= version <= VERSION, f"the input has the unknown format {version}: it is damaged, or needs a newer elt")
     body = blob[PREFIX.size :]
     require(zlib.crc32(body) == checksum, "the input is truncated or damaged: its checksum fails")
+    tokens = Fields(*FIELDS.unpack_from(body)).tokens  # every format so far has these fields
+    require(
+        len(blob) - HEADER_BYTES >= least_code_bytes(tokens),
+        f"the input is damaged: it claims {tokens:,} tokens in {len(blob):,} bytes, and the limit is "
+        f"{FREE_TOKENS:,} plus {TOKENS_A_BYTE} for each byte of code",
+    )
     return version, body

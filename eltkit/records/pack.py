@@ -20,6 +20,7 @@ import base64,lzma
 packed="{payload}"
 exec(lzma.decompress(base64.b85decode(packed),lzma.FORMAT_RAW,filters=[{{"id":lzma.FILTER_LZMA2}}]))
 """
+MOST_SOURCE_BYTES = 16_000_000  # the challenge's cap
 LZMA2 = {"id": lzma.FILTER_LZMA2, "preset": lzma.PRESET_DEFAULT | lzma.PRESET_EXTREME}
 # A field of a dataclass or of a NamedTuple exists only by its annotation.
 KEEP_FIELDS = python_minifier.RemoveAnnotationsOptions(remove_class_attribute_annotations=False)
@@ -61,6 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require(not (args.out and args.out.exists()), f"{args.out} exists: name a new file")
+    too_long = f"{args.source} has more than the limit of {MOST_SOURCE_BYTES:,} bytes"
+    require(args.source.stat().st_size <= MOST_SOURCE_BYTES, too_long)
     packed = pack(args.source.read_bytes())
     if args.out:
         with staged_file(args.out, force=False) as file:

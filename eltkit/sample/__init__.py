@@ -18,6 +18,10 @@ from eltkit.runs import Run, open_run
 from eltkit.sample.speculative import speculate
 from train_elt import Model, Speller, Tokenizer, UserError, require
 
+BATCH_ROWS = 64  # of text at a time, which bounds the cache however many prompts there are
+MOST_LOOPS = 256  # each has its own keys and values
+MOST_CONTINUATIONS = 10**6
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -80,9 +84,9 @@ def stream_tokens(
 ) -> Iterator[dict[int, int]]:
     """Each step's new tokens, by their row's index in `prompts`. A row ends once it has drawn `stop`."""
     vocab_size = model.shape.vocab_size
-    require(loops >= 0, f"{loops} passes are impossible: give at least 1, or 0 for L_MAX")
+    require(0 <= loops <= MOST_LOOPS, f"{loops} passes are impossible: give 1 to {MOST_LOOPS}, or 0 for L_MAX")
     require(loops <= 1 or model.shape.l_max > 1, "this model is flat (L_MAX=1), so it has only one pass")
-    require(max_tokens >= 0, f"{max_tokens} new tokens are impossible: give 0 or more")
+    require(0 <= max_tokens < 2**63, f"{max_tokens} new tokens are impossible: give 0 to 2^63 - 1")
     require(all(map(len, prompts)), "a prompt needs at least one token, such as BOS")
     require(all(0 <= t < vocab_size for p in prompts for t in p), f"a prompt has a token outside 0 to {vocab_size - 1}")
     if sampling.lookahead:  # drafts hold for different lengths, so rows cannot share a pass
@@ -164,21 +168,10 @@ class Continuation:
         return self.decoder.decode(b"", final=True)
 
 
-def stream_text(
-    run: Run,
-    prompts: Sequence[str],
-    max_tokens: int = 256,
-    *,
-    loops: int = 0,
-    sampling: Sampling = UNCHANGED,
-    seed: int | None = None,
+def stream_batch(
+    run: Run, prompts: Sequence[str], max_tokens: int, loops: int, sampling: Sampling, generator: torch.Generator
 ) -> Iterator[tuple[int, str]]:
-    """Pairs of a prompt's index and more of its continuation, which ends where the model ends the document."""
     tokenizer = run.tokenizer
-    generator = torch.Generator()
-    require(not isinstance(prompts, str), "prompts are a list of strings: put a single one in brackets")
-    require(seed is None or 0 <= seed < 2**63, f"a seed of {seed} is impossible: give 0 to 2^63 - 1")
-    generator.manual_seed(generator.seed() if seed is None else seed)
     rows = [prompt_tokens(tokenizer, prompt) for prompt in prompts]
     continuations = [Continuation(tokenizer, *pair) for pair in zip(prompts, rows, strict=True)]
     for step in stream_tokens(
@@ -192,6 +185,47 @@ def stream_text(
             yield row, text
 
 
+def seeded(seed: int | None) -> torch.Generator:
+    require(seed is None or 0 <= seed < 2**63, f"a seed of {seed} is impossible: give 0 to 2^63 - 1")
+    generator = torch.Generator()
+    return generator.manual_seed(generator.seed() if seed is None else seed)
+
+
+def batches(prompts: Sequence[str]) -> Iterator[tuple[int, Sequence[str]]]:
+    """Each batch, after the index of its first prompt."""
+    require(not isinstance(prompts, str), "prompts are a list of strings: put a single one in brackets")
+    for start in range(0, len(prompts), BATCH_ROWS):
+        yield start, prompts[start : start + BATCH_ROWS]
+
+
+def stream_text(
+    run: Run,
+    prompts: Sequence[str],
+    max_tokens: int = 256,
+    *,
+    loops: int = 0,
+    sampling: Sampling = UNCHANGED,
+    seed: int | None = None,
+) -> Iterator[tuple[int, str]]:
+    """Pairs of a prompt's index and more of its continuation, which ends where the model ends the document."""
+    generator = seeded(seed)
+    for start, batch in batches(prompts):
+        for row, text in stream_batch(run, batch, max_tokens, loops, sampling, generator):
+            yield start + row, text
+
+
+def completions(
+    run: Run, prompts: Sequence[str], max_tokens: int, loops: int, sampling: Sampling, seed: int | None
+) -> Iterator[str]:
+    """Each prompt's continuation, as soon as its batch is complete."""
+    generator = seeded(seed)
+    for _, batch in batches(prompts):
+        texts = [""] * len(batch)
+        for row, text in stream_batch(run, batch, max_tokens, loops, sampling, generator):
+            texts[row] += text
+        yield from texts
+
+
 def complete(
     run: Run,
     prompts: Sequence[str],
@@ -202,10 +236,7 @@ def complete(
     seed: int | None = None,
 ) -> list[str]:
     """Each prompt's continuation."""
-    texts = [""] * len(prompts)
-    for row, text in stream_text(run, prompts, max_tokens, loops=loops, sampling=sampling, seed=seed):
-        texts[row] += text
-    return texts
+    return list(completions(run, prompts, max_tokens, loops, sampling, seed))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -223,9 +254,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    require(args.samples > 0, f"--samples {args.samples} is impossible: give at least 1")
+    distinct = args.prompt or [""]
+    most_samples = MOST_CONTINUATIONS // len(distinct)
+    require(0 < args.samples <= most_samples, f"--samples {args.samples} is impossible: give 1 to {most_samples:,}")
     require(args.loops is None or args.loops > 0, f"--loops {args.loops} is impossible: give at least 1")
-    prompts = [prompt for prompt in args.prompt or [""] for _ in range(args.samples)]
+    prompts = [prompt for prompt in distinct for _ in range(args.samples)]
     sampling = Sampling(args.temperature, args.top_k, args.top_p, args.lookahead)
     options = {"loops": args.loops or 0, "sampling": sampling, "seed": args.seed}
     opened = open_run(args.run)
@@ -236,9 +269,9 @@ def run(args: argparse.Namespace) -> None:
             unprinted = ""
         print(unprinted)
         return
-    texts = complete(opened, prompts, args.max_tokens, **options)
+    texts = completions(opened, prompts, args.max_tokens, **options)
     for number, (prompt, text) in enumerate(zip(prompts, texts, strict=True), 1):
         if args.json:
-            print(json.dumps({"prompt": prompt, "completion": text}))
+            print(json.dumps({"prompt": prompt, "completion": text}), flush=True)
         else:
-            print(f"--- {number} of {len(prompts)}\n{prompt}{text}")
+            print(f"--- {number} of {len(prompts)}\n{prompt}{text}", flush=True)
