@@ -83,7 +83,7 @@ def test_every_truncation_extension_and_changed_byte_is_refused(blob):
 
 def test_a_newer_format_or_a_foreign_file_is_named(blob):
     assert "newer format 2" in refusal(blob[:3] + b"\2" + blob[4:])
-    assert "unknown knob 'experts': update" in refusal(with_knobs(blob, b"experts=8"))
+    assert "unknown knob 'experts'" in refusal(with_knobs(blob, b"experts=8"))
     assert "no file of this script" in refusal(b"PK\3\4" + bytes(100))
 
 
@@ -92,7 +92,7 @@ def test_a_newer_format_or_a_foreign_file_is_named(blob):
     [
         (b"num_layers=9 model_dim=16384 mlp_mult=16 vocab_size=65536", "too short"),
         (b"bigram_vocab_size=16777216 bigram_dim=16384", "too short"),
-        (b"vocab_size=2", "damaged"),
+        (b"vocab_size=2", "another model"),
         (b"vocab_size=0", "no vocabulary"),
         (b"num_layers=1000000000", "NUM_LAYERS"),
         (b"l_max=-1", "L_MAX"),

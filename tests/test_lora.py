@@ -47,12 +47,13 @@ def test_it_equals_torchs_adamw_on_one_document_at_a_time():
     expected = []
     for start, stop in itertools.pairwise([0, 14, 21, 32, len(tokens) - 1]):
         learner = elt.DocumentLearner(model, cfg)
-        for module in learner.adapted:
-            module.up = torch.zeros(1, 3, module.outputs, requires_grad=True)
-        optimizer = torch.optim.AdamW([module.up for module in learner.adapted], 0.01, (0.0, 0.9), weight_decay=5.0)
+        for adapter in learner.adapters:
+            adapter.up = torch.zeros(1, 3, adapter.outputs, requires_grad=True)
+        optimizer = torch.optim.AdamW([each.up for each in learner.adapters], 0.01, (0.0, 0.9), weight_decay=5.0)
         for at in range(start, stop, CHUNK):
             chunk = torch.tensor(tokens[None, at : min(at + CHUNK, stop) + 1].astype(int))
-            nats = elt.token_nats(learner.model.logits(learner.model(chunk[:, :-1])), chunk[:, 1:])
+            inputs = torch.nn.functional.pad(chunk[:, :-1], (0, CHUNK + 1 - chunk.size(1)))
+            nats = elt.token_nats(learner.model.logits(learner.model(inputs))[:, : chunk.size(1) - 1], chunk[:, 1:])
             expected += nats[0].tolist()
             optimizer.zero_grad()
             nats.sum().backward()

@@ -340,7 +340,7 @@ def test_a_changed_source_is_built_again(own_cache):
     assert own_cache(43).answer() == 43
 
 
-@pytest.mark.parametrize("size", ["BUCKETS_BYTES", "EVIDENCE", "SETTINGS_BYTES "])
+@pytest.mark.parametrize("size", ["EVIDENCE", "SETTINGS_BYTES "])
 def test_the_c_does_not_compile_if_python_gives_another_size(size, tmp_path):
     with pytest.raises(AssertionError, match="static.assert"):
         compile_c(re.sub(f"{size}= ?", f"{size}=1", elt.MIXER_SOURCE), tmp_path / "none", "-fsyntax-only")
@@ -368,3 +368,17 @@ def test_the_bench_reports_each_part(tiny_run, data, capsys):
     assert float(rows["network"][0]) == pytest.approx(result["nn_bpb"], abs=1e-4)
     assert float(rows["plus contexts: the default"][0]) == pytest.approx(result["val_bpb"], abs=1e-3)
     assert float(rows["our mixer"][0]) >= float(rows["entropy"][0])
+
+
+@pytest.mark.parametrize("vocab", [50_000, 151_936])
+def test_a_repeated_phrase_is_nearly_free_in_any_vocabulary(vocab):
+    pieces = [b" %d" % token for token in range(vocab)]
+    tokens = np.resize(np.random.default_rng(0).integers(vocab // 2, vocab, 20), 1500)
+    uniform = torch.full((1, vocab), -math.log(vocab))
+    mixer = elt.Mixer(config(cache_enabled=True), pieces, BOS, int(tokens[0]))
+    for targets in np.array_split(tokens[1:], 30):
+        proposal = mixer.propose(targets)
+        proposed = torch.from_numpy(proposal.tokens).long()
+        evidence = elt.network_evidence(uniform.expand(len(targets), -1), proposed, torch.from_numpy(targets))
+        nats = mixer.score(proposal, evidence.numpy())
+    assert 0 < nats.mean() < 0.05

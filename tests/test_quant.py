@@ -37,7 +37,7 @@ def random_matrix(rows, columns, seed=0, **fields):
     x, g = (torch.randn(400, n) @ (torch.randn(n, n) / n**0.5 + torch.eye(n)) for n in (columns, rows))
     bands = elt.in_bands(g).transpose(0, 1)
     return (
-        elt.Matrix(layer, elt.Curvature(x.T @ x, bands.mT @ bands), tiny_config(**fields)),
+        elt.Matrix(layer.weight.detach(), elt.Curvature(x.T @ x, bands.mT @ bands), tiny_config(**fields)),
         layer.weight.detach(),
         x.T @ x,
         g.T @ g,
@@ -66,10 +66,8 @@ def textbook_gptq(weights, hessian, steps, order, top):
 
 def test_rowwise_is_textbook_gptq_in_activation_order_across_tiles():
     _, weight, hessian, _ = random_matrix(3, 150)
-    layer = elt.Linear(150, 3).requires_grad_(False)
-    layer.weight.copy_(weight)
     matrix = elt.Matrix(
-        layer, elt.Curvature(hessian, torch.zeros(1, elt.TILE, elt.TILE)), tiny_config(quant_recipe="rowwise")
+        weight, elt.Curvature(hessian, torch.zeros(1, elt.TILE, elt.TILE)), tiny_config(quant_recipe="rowwise")
     )
     [codes] = elt.quantize([matrix], 0.0, False)
     steps, order = elt.steps_of(*codes[:3]), hessian.diag().argsort(descending=True).tolist()
