@@ -26,7 +26,7 @@ COMMANDS = {
     "verify": Command("records.verify", "audit a record"),
     "reproduce": Command("records.reproduce", "run a record again and compare"),
     "compare": Command("experiments.compare", "statistics and a verdict for runs that exist"),
-    "report": Command("report", "one HTML page for some runs, or for a live one"),
+    "report": Command("report", "one HTML page, or TensorBoard events, for some runs"),
     "sample": Command("sample", "generate text at any depth"),
     "export": Command("export", "write a Hugging Face folder"),
     "finetune": Command("finetune", "supervised fine-tuning and GRPO"),

@@ -164,7 +164,7 @@ def test_calibration_sees_the_shallow_exits_and_the_scored_one():
 
 
 def test_fisher_loses_less_than_rowwise_at_every_exit_of_a_trained_model(tiny_run):
-    model, cfg = float_model(tiny_run), stored_config(tiny_run)
+    model, cfg = float_model(tiny_run, elt.read_tokenizer(data / "tokenizer.model")), stored_config(tiny_run)
     corpus, cap = elt.load_corpus(cfg), sum(p.numel() for p in model.parameters()) // 2
     rows, divergences = batches(corpus.train, cfg, 4096, WORLD.device), []
     for recipe in (dataclasses.replace(cfg, quant_recipe=recipe) for recipe in RECIPES):
@@ -251,11 +251,12 @@ def test_an_impossible_cap_is_refused_before_training(tmp_path, data):
 
 
 def test_a_failed_export_keeps_the_float_weights_for_another_cap(tmp_path, data, monkeypatch):
-    knobs, export_model = dict(ITERATIONS=2, PPM_ENABLED=0, VAL_MAX_TOKENS=64), elt.export_model
+    knobs = dict(ITERATIONS=2, PPM_ENABLED=0, VAL_MAX_TOKENS=64)
     with monkeypatch.context() as patch, pytest.raises(elt.UserError, match="cannot fit"):
-        patch.setattr(elt, "export_model", lambda *args: export_model(*args[:4], 100, *args[5:]))
+        patch.setattr(elt, "check_cap", lambda cfg: None)
+        patch.setattr(elt, "model_cap", lambda cfg: 100)
         run_tiny(tmp_path, data, **knobs)
-    assert not (tmp_path / "model.elt").exists() and float_model(tmp_path).shape.model_dim == tiny_config().model_dim
+    assert not (tmp_path / "model.elt").exists() and elt.read_checkpoint(tmp_path)["optimizer"]["average"]
     assert run_tiny(tmp_path, data, RESUME=1, MAX_MODEL_BYTES=18_000, **knobs)["bytes_model"] <= 18_000
 
 
@@ -275,4 +276,4 @@ def test_the_benchmark_compares_both_recipes(tiny_run, tmp_path, capsys):
     assert dispatch(["bench", "quant", str(tiny_run), "--tokens", "512", "--bits", "4"]) == 0
     ratios = re.search("fisher / rowwise(.*)", capsys.readouterr().out)[1].replace("|", "").split()
     assert len(ratios) == tiny_config().l_max and all(0 < float(ratio) < 1 for ratio in ratios)
-    assert dispatch(["bench", "quant", str(tmp_path)]) == 1 and "no checkpoint" in capsys.readouterr().err
+    assert dispatch(["bench", "quant", str(tmp_path)]) == 1 and "name the folder of a run" in capsys.readouterr().err

@@ -163,7 +163,7 @@ def interrupt_in_step_two():
 
 
 def test_a_timed_run_that_failed_in_export_takes_no_further_step_and_may_get_another_cap(tmp_path, data, monkeypatch):
-    crash(tmp_path, data, elt, "export_model", MAX_WALLCLOCK_SECONDS=10**6)
+    crash(tmp_path, data, elt.Trainer, "export", MAX_WALLCLOCK_SECONDS=10**6)
     monkeypatch.delattr(elt.Trainer, "backward")
     assert run_small(tmp_path, data, MAX_WALLCLOCK_SECONDS=10**6, RESUME=1, MAX_MODEL_BYTES=10**6)["steps"] == 6
 

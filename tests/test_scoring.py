@@ -190,7 +190,7 @@ def test_anytime_metrics_follow_their_definitions():
 
 def test_a_runs_headline_covers_every_target_and_every_byte(tiny_run, data):
     result, nats = read_json(tiny_run / "result.json"), np.load(tiny_run / "nll.npy")
-    tokens = elt.open_shard(data / "demo_val_000000.bin")
+    tokens = np.asarray(elt.open_shard(data / "demo_val_000000.bin"))
     text = elt.Tokenizer((data / "tokenizer.model").read_bytes()).processor.decode(tokens.tolist())
     assert (result["val_tokens"], result["val_bytes"], result["val_subset"]) == (
         len(tokens) - 1,

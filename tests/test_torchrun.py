@@ -138,7 +138,9 @@ def test_ranks_meet_again_after_one_died(per_node, restarts, tmp_path, data, alo
     assert "resuming after step 3" in (tmp_path / "output").read_text() and not (tmp_path / "node1").exists()
 
 
-@pytest.mark.parametrize("tokens, cause", [([1, 5, 6], "differs between nodes"), ([9999], "copy/demo_val_000000.bin")])
+@pytest.mark.parametrize(
+    "tokens, cause", [([1, 5, 6], "differs between nodes"), ([1, 9999], "copy/demo_val_000000.bin")]
+)
 def test_bad_data_on_another_node_stops_all_with_one_message(tokens, cause, tmp_path, data):
     copy = shutil.copytree(data, tmp_path / "copy")
     write_shard(copy / "demo_val_000000.bin", tokens)

@@ -35,11 +35,12 @@ from train_elt import Pretrainer, read_checkpoint, require
 
 SETTINGS = dict(PRESET="tiny", CHECKPOINT_SECONDS="1e-9", VAL_MAX_TOKENS="1000")  # a checkpoint after every step
 PHASES = {
+    Pretrainer.check_model.__code__: "warm-up",
     Pretrainer.warm_up.__code__: "warm-up",
     Pretrainer.train.__code__: "training",
     Pretrainer.save.__code__: "checkpoint",
     Pretrainer.calibrate.__code__: "export",
-    train_elt.export_model.__code__: "export",
+    Pretrainer.export.__code__: "export",
     train_elt.write_file.__code__: "other writes",
     train_elt.score_artifact.__code__: "scoring",
 }

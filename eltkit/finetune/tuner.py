@@ -46,7 +46,7 @@ class TuningFolder(RunFolder):
         if resume and self.has("config.json"):
             require(stored_options(path).get("method") == method, f"--out {path} holds no `elt finetune {method}`")
         else:
-            empty = all(file.name in (".lock", "config.json.partial") for file in path.iterdir())
+            empty = all(file.name in (".lock", "config.json.elt-partial") for file in path.iterdir())
             advice = "name a new folder" if resume else "name a new folder, or add --resume"
             require(empty, f"--out {path} is not empty: {advice}")
 
