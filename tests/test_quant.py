@@ -164,7 +164,7 @@ def test_calibration_sees_the_shallow_exits_and_the_scored_one():
 
 
 def test_fisher_loses_less_than_rowwise_at_every_exit_of_a_trained_model(tiny_run):
-    model, cfg = float_model(tiny_run, elt.read_tokenizer(data / "tokenizer.model")), stored_config(tiny_run)
+    model, cfg = float_model(tiny_run, elt.read_tokenizer(tiny_run / "tokenizer.model")), stored_config(tiny_run)
     corpus, cap = elt.load_corpus(cfg), sum(p.numel() for p in model.parameters()) // 2
     rows, divergences = batches(corpus.train, cfg, 4096, WORLD.device), []
     for recipe in (dataclasses.replace(cfg, quant_recipe=recipe) for recipe in RECIPES):
