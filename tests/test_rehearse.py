@@ -101,8 +101,9 @@ def test_only_plain_steps_are_timed_and_must_not_wait():
     assert "compiled on the clock, first in step 4" in compiling
 
 
-@pytest.mark.parametrize("mixer_scoring, total", [(20, 3 + 13 * 4 + 10), (100, 3 + 100)])
+@pytest.mark.parametrize("mixer_scoring, total", [(20, 3 + 62 + (7 + 20) / 12.5), (100, 3 + 100 + (7 + 62) / 12.5)])
 def test_the_network_divides_among_ranks_and_the_mixer_works_beside_it(mixer_scoring, total):
+    """The network takes 12.5 rounds: 13 times 4 s of the host, and 10 s of traffic."""
     traffic = 0.1 * projection.TRAFFIC_BYTES_PER_SECOND
     part = projection.Part(projection.Targets(10, 1000), host_seconds=4, gpu_seconds=1, traffic_bytes=traffic)
     mixer = projection.MixerSeconds(proposing=7, scoring=mixer_scoring)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ ASSUMPTIONS = [
     "A rank takes the longer of its host's time and its GPU's estimated time, since the two overlap.",
     "Compiling takes its CPU seconds, with an empty cache and no help from other cores.",
     f"Data passes between the mixer and the GPUs at {TRAFFIC_BYTES_PER_SECOND / 1e9:g} GB/s, while these wait.",
-    "The mixer proposes on one thread and scores on another, both beside the network.",
+    "The mixer proposes on one thread and scores on another. A round passes from proposing to the network to scoring.",
     "The mixer goes on at the speed of the last quarter of the text that it was timed on, with bigrams as the network.",
 ]
 
@@ -87,6 +87,11 @@ def time_mixer(cfg: Config, tokenizer: Tokenizer, tokens: np.ndarray) -> MixerSe
     return MixerSeconds(*(np.sum(seconds, 0) + chunks_left * late).tolist())
 
 
+def pipeline_seconds(stages: Sequence[float], rounds: float) -> float:
+    """The slowest stage sets the pace, and waits for one round of each other stage at the start or at the end."""
+    return max(stages) + (sum(stages) - max(stages)) / rounds
+
+
 def project(
     fixed: Mapping[str, float], parts: Mapping[str, Part], headline: str, mixer: MixerSeconds
 ) -> dict[str, Any]:
@@ -95,7 +100,8 @@ def project(
     seconds |= {name: part.network_seconds() for name, part in parts.items()}
     seconds["traffic between ranks"] = sum(part.traffic_seconds() for part in parts.values())
     beside = seconds[headline] + parts[headline].traffic_seconds()
-    seconds["waiting for the mixer"] = max(max(mixer) - beside, 0)
+    rounds = max(parts[headline].repeats / CHALLENGE_GPUS, 1)
+    seconds["waiting for the mixer"] = pipeline_seconds([beside, *mixer], rounds) - beside
     return dict(
         targets=CHALLENGE_TARGETS,
         gpus=CHALLENGE_GPUS,

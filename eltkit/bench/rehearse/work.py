@@ -7,6 +7,7 @@ FLOPs. Its time is the longest of its bytes at the memory's speed, its FLOPs at 
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +21,6 @@ from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 # An H100 SXM's data sheet, without sparsity.
 BYTES_PER_SECOND = 3.35e12
@@ -73,8 +73,10 @@ def attention_flops(queries: Tensor, keys_seen: float, backward: bool) -> float:
 
 
 def tensors_in(values: Any) -> list[Tensor]:
-    """The distinct tensors in any nest of arguments."""
-    return list({id(leaf): leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)}.values())
+    """The distinct tensors in any nest of lists and tuples."""
+    if isinstance(values, (list, tuple)):
+        return list({id(tensor): tensor for value in values for tensor in tensors_in(value)}.values())
+    return [values] if isinstance(values, Tensor) else []
 
 
 def bytes_in(values: Any) -> int:
@@ -82,7 +84,7 @@ def bytes_in(values: Any) -> int:
     total = 0
     for tensor in tensors_in(values):
         sizes = [size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride]
-        total += int(np.prod(sizes)) * tensor.element_size()
+        total += math.prod(sizes) * tensor.element_size()
     return total
 
 
