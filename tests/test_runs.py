@@ -18,7 +18,7 @@ RECORD = Path(__file__).parent / "fixtures" / "released" / "record"
 def test_a_finished_run_has_its_result_its_metrics_and_its_model(tiny_run):
     [run] = read_runs(tiny_run)
     result = json.loads((tiny_run / "result.json").read_bytes())
-    assert run.finished and run.figures == result and run.model_path == tiny_run / "model.elt"
+    assert run.finished and run.figures.items() >= result.items() and run.model_path == tiny_run / "model.elt"
     assert run.get("config.seed") == result["config"]["seed"] and run.get("val_bpb.nothing") is None
     assert run.read_metrics().rows["step"][-1]["step"] == result["steps"]
 

@@ -1,33 +1,24 @@
-"""Runs of the script in real processes that start at once: each is forked from a server that has imported torch."""
+"""The ranks of a run on the CPU, as forks that a benchmark or a test can reach into and signal."""
 
 from __future__ import annotations
 
-import multiprocessing
-import os
-import sys
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 
 import train_elt
 from eltkit.runs import clean_environment
+from eltkit.runs.launcher import fork
 
 PATIENCE_SECONDS = 900  # only a hang takes this long
 
 
-def become_rank(env: Mapping[str, str], output: Path, setup: Callable[[], None] | None) -> None:
-    os.environ.clear()
-    os.environ.update(env)
-    sys.argv[1:] = []
-    torch.set_num_threads(1)
-    with output.open("a") as file:
-        for descriptor in 1, 2:
-            os.dup2(file.fileno(), descriptor)
+def become_rank(setup: Callable[[], None] | None) -> None:
     if setup:
         setup()
     train_elt.main()
@@ -49,8 +40,6 @@ def forked(
 
     Each calls `setup`, which must be picklable, before the script's `main`.
     """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", __name__])
     group: dict[str, object] = dict(CUDA_VISIBLE_DEVICES="")
     if len(ranks) > 1:
         store = store or loopback_store()
@@ -60,9 +49,7 @@ def forked(
     try:
         for rank, knobs in enumerate(ranks):
             env = clean_environment({**group, "RANK": rank, **knobs})
-            process: BaseProcess = context.Process(target=become_rank, args=(env, output, setup))
-            process.start()
-            processes.append(process)
+            processes.append(fork(functools.partial(become_rank, setup), env, output))
         yield processes
     finally:
         for process in processes:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,8 @@ TRAINING = "training.json"
 MODEL = "model.elt"
 TOKENIZER = "tokenizer.model"
 RESULT = "result.json"
-RUN_FILES = (CONFIG, METRICS, TRAINING, MODEL, RESULT)  # all that the reader opens in a run's folder
+FAILURE = "failure.json"  # a sweep leaves it in a run that ended without a score
+RUN_FILES = (FAILURE, CONFIG, METRICS, TRAINING, MODEL, RESULT)  # all that the reader opens in a run's folder
 
 SUBMISSION = "submission.json"
 FORMAT_KEY = "elt_format"  # what tells our submission.json from other projects'
@@ -61,6 +62,11 @@ class StoredRun:
             value = value.get(part) if isinstance(value, dict) else None
         return value
 
+    @property
+    def status(self) -> str:
+        """One of finished, unfinished, diverged and failed."""
+        return self.figures.get("failure") or ("finished" if self.finished else "unfinished")
+
     def read_metrics(self) -> Metrics:
         metrics = Metrics(defaultdict(list), [])
         lines = self.metrics_path.read_bytes().split(b"\n") if self.metrics_path.exists() else []
@@ -98,7 +104,7 @@ def is_record(folder: Path) -> bool:
 def is_run(folder: Path) -> bool:
     """Many other folders have a config.json or a train.log, so neither is enough alone."""
     has_started = (folder / CONFIG).is_file() and (folder / LOG).is_file()
-    return has_started or any((folder / name).is_file() for name in (METRICS, RESULT, SUBMISSION))
+    return has_started or any((folder / name).is_file() for name in (METRICS, RESULT, FAILURE, SUBMISSION))
 
 
 def is_finished(folder: Path) -> bool:
@@ -141,7 +147,7 @@ def read_run(folder: Path) -> StoredRun:
     finished = is_finished(folder)  # asked first, so that a run that ends meanwhile is not finished without its result
     figures: Row = {}
     damaged_files = []
-    for name in CONFIG, TRAINING, RESULT:
+    for name in FAILURE, CONFIG, TRAINING, RESULT:
         found = read_figures(folder / name)
         if found is None:
             damaged_files.append(name)
@@ -151,11 +157,11 @@ def read_run(folder: Path) -> StoredRun:
     return StoredRun(folder, finished, figures, folder / METRICS, model_path, damaged_files=damaged_files)
 
 
-def read_submission(folder: Path, parse_float: Callable[[str], Any] = float) -> Submission:
+def read_submission(folder: Path) -> Submission:
     path = folder / SUBMISSION
     require(path.is_file(), f"{folder} holds no {SUBMISSION}: name a record's folder")
     try:
-        submission = json.loads(path.read_bytes(), parse_float=parse_float)
+        submission = json.loads(path.read_bytes())
     except ValueError as error:
         raise user_error(f"{path} is no JSON: {error}") from None
     require(isinstance(submission, dict), f"{path} holds no JSON object")

@@ -1,12 +1,21 @@
-"""Starting a script in a process of its own, with exactly the knobs that are given."""
+"""Starting a script in a process of its own, with exactly the knobs that are given.
+
+`launch` starts a new interpreter, as the challenge does. Importing torch takes that some seconds, so callers with many
+short runs use `fork`, which copies a server that has imported torch and has done nothing else.
+"""
 
 from __future__ import annotations
 
 import importlib.util
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from multiprocessing.context import ForkServerContext
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from eltkit.errors import require
@@ -86,3 +95,49 @@ def launch(
     run = read_run(cwd / folder)
     require(run.finished and not run.damaged_files, f"the run in {run} ended without a result")
     return run.figures
+
+
+# ---- Forks ----
+
+
+def fork_server() -> ForkServerContext:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo"])  # which torch's optimizers import
+    return context
+
+
+def adopt(env: Mapping[str, str], threads: int) -> None:
+    """Make this fork what a new interpreter with these variables would be."""
+    import torch
+
+    os.environ.clear()
+    os.environ.update(env)
+    sys.argv[1:] = []
+    torch.set_num_threads(threads)  # OMP_NUM_THREADS was read when the server started
+
+
+def follow_parent() -> None:
+    """Leave Ctrl-C to the process that asked for this fork, and get SIGTERM when that is gone, even by SIGKILL."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def work_in_fork(work: Callable[[], None], env: Mapping[str, str], output: Path, threads: int) -> None:
+    adopt(env, threads)
+    with output.open("a") as file:
+        for descriptor in 1, 2:
+            os.dup2(file.fileno(), descriptor)
+    work()
+
+
+def fork(work: Callable[[], None], env: Mapping[str, str], output: Path, threads: int = 1) -> BaseProcess:
+    """Start `work`, which must be picklable, in a process with these variables. What it prints is added to `output`."""
+    process = fork_server().Process(target=work_in_fork, args=(work, env, output, threads))
+    process.start()
+    return process
