@@ -268,6 +268,51 @@ def test_only_runs_that_differ_in_seed_alone_are_averaged(tmp_path, report):
     assert drawn["a and its other seeds, mean"] == [[1, 1.5]]
 
 
+def test_by_setting_shows_means_without_the_runs_that_diverged(tmp_path, report):
+    for script, seed in ("a", 1), ("a", 2), ("a", 3), ("b", 1):
+        folder = tmp_path / "runs" / script / str(seed)
+        ending = {"failure": {"failure": "diverged"}} if seed == 3 else {"result": {"val_bpb": seed}}
+        metrics = step(1, seed, grad_norm=10 * seed)
+        write_run(folder, metrics, config={"config": {"seed": seed}, "begun_by": script}, **ending)
+    page = report("runs", "--by-setting")
+    assert page.row("a")[0] == "2 finished, 1 diverged" and page.row("SCRIPT") == ["a", "b"]
+    assert page.charts["Teacher's loss"] == {"a": [[1, 1.5]], "b/1": [[1, 1]]}
+    assert page.charts["Gradient norm"] == {"a": [[1, 15]], "b/1": [[1, 10]]}
+
+
+def read_events(folder):
+    accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    events = accumulator.EventAccumulator(str(folder)).Reload()
+    return {tag: events.Scalars(tag) for tag in events.Tags()["scalars"]}
+
+
+def test_tensorboard_reads_a_real_runs_metrics(tiny_run, tmp_path):
+    pytest.importorskip("tensorboard")
+    assert dispatch(["report", str(tiny_run), "--tensorboard", "events"]) == 0
+    events = read_events(tmp_path / "events/run")
+    rows = [json.loads(line) for line in (tiny_run / "metrics.jsonl").read_text().splitlines()]
+    steps = [row for row in rows if row["event"] == "step"]
+    losses = events["train/mean_terms/teacher"]
+    assert [event.step for event in losses] == [row["step"] for row in steps]
+    assert [event.value for event in losses] == pytest.approx([row["mean_terms"]["teacher"] for row in steps])
+    assert losses[-1].wall_time - losses[0].wall_time == pytest.approx(
+        steps[-1]["seconds"] - steps[0]["seconds"], abs=1e-4
+    )
+    [final] = events["result/val_bpb"]
+    assert final.value == pytest.approx(json.loads((tiny_run / "result.json").read_text())["val_bpb"])
+    assert not (tmp_path / "report.html").exists()
+
+
+def test_events_replace_only_those_of_an_earlier_report(tmp_path):
+    pytest.importorskip("tensorboard")
+    theirs = write_run(tmp_path / "events/a") / "events.out.tfevents.1.theirs"
+    theirs.touch()
+    for metrics in step(1) + step(2) + step(3), step(1, 5.0) + step(2, None):
+        assert dispatch(["report", str(write_run(tmp_path / "a", metrics)), "--tensorboard", "events"]) == 0
+    first, second = read_events(tmp_path / "events/a")["train/terms/teacher"]
+    assert first.value == 5 and np.isnan(second.value) and theirs.exists()
+
+
 def test_only_a_losss_opening_may_lie_above_its_chart():
     def chart(high_at):
         points = [(x, 7 if x == high_at else 3 - x / 100) for x in range(100)]
@@ -349,9 +394,14 @@ def test_a_run_is_drawn_at_every_stage(tmp_path, tiny_run, report):
         assert ("Quality against depth" in page.charts) == (status != "no step yet")
 
 
-def test_a_diverged_loss_is_counted_and_not_drawn(tmp_path, report):
-    page = report(write_run(tmp_path / "a", step(1, 2.0) + step(2, float("inf")) + step(3, float("nan"))))
-    assert page.charts["Teacher's loss"]["a"] == [[1, 2]] and "Not drawn: 2 NaN or infinite" in page.source
+@pytest.mark.parametrize("values", [(float("inf"), float("nan")), (None, None)])
+def test_a_diverged_loss_is_counted_and_not_drawn(values, tmp_path, report):
+    lost = (
+        step(number, value, grad_norm=value, layer_grain={"embed": value}) for number, value in enumerate(values, 2)
+    )
+    page = report(write_run(tmp_path / "a", step(1, 2.0, grad_norm=1) + "".join(lost)))
+    assert page.source.count("Not drawn: 2 NaN or infinite") == 2
+    assert page.charts["Teacher's loss"]["a"] == [[1, 2]]
 
 
 def test_a_subset_says_so(tmp_path, report):

@@ -1,4 +1,7 @@
-"""Write one self-contained HTML page for some runs: training curves, scores at each depth, and where the bytes went."""
+"""Write one self-contained HTML page for some runs: training curves, scores at each depth, and where the bytes went.
+
+With --tensorboard, write their metrics as TensorBoard events instead.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +15,12 @@ from pathlib import Path
 
 from eltkit.errors import require
 from eltkit.outputs import staged
-from eltkit.report.history import read_histories
+from eltkit.report.history import History, read_histories
+from eltkit.report.means import by_setting
 from eltkit.report.page import SIGNATURE, render
 from eltkit.report.training_charts import X_LABELS
 from eltkit.runs import find_runs, is_finished
-from eltkit.runs.folder import RUN_FILES
+from eltkit.runs.folder import FAILURE, RUN_FILES
 
 HEAD_BYTES = 200  # a report's signature lies within these
 
@@ -24,7 +28,10 @@ HEAD_BYTES = 200  # a report's signature lies within these
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("runs", nargs="+", type=Path, metavar="RUN", help="a run, finished or not, a record, or a folder of them")
-    add("--out", type=Path, default=Path("report.html"), metavar="FILE", help="the page (%(default)s)")
+    output = parser.add_mutually_exclusive_group().add_argument
+    output("--out", type=Path, default=Path("report.html"), metavar="FILE", help="the page (%(default)s)")
+    output("--tensorboard", type=Path, metavar="DIR", help="write events there, in a folder for each run, and no page")
+    add("--by-setting", action="store_true", help="show each setting's mean over its seeds, and no single runs")
     add("--x", choices=list(X_LABELS), default="step", help="the horizontal axis of training curves (%(default)s)")
     add("--watch", action="store_true", help="keep the page up to date until every run has finished")
     add("--interval", type=float, default=2.0, metavar="SECONDS", help="between two looks with --watch (%(default)s)")
@@ -49,12 +56,24 @@ def expected_runs(paths: Sequence[Path]) -> list[Path]:
     return list(folders.values())
 
 
-def write_page(folders: Sequence[Path], args: argparse.Namespace, watching: bool) -> list[str]:
+def write_page(
+    runs: Sequence[History], out: Path, x: str, reload_seconds: float | None = None, comparison: object = None
+) -> None:
+    page = render(runs, x, reload_seconds, comparison)
+    with staged(out, lambda: check_output(out)) as file:
+        file.write_bytes(page.encode(errors="replace"))  # a folder's name need not be UTF-8
+
+
+def write_output(folders: Sequence[Path], args: argparse.Namespace, watching: bool) -> list[str]:
     """Returns what was wrong with the runs' files."""
     runs = read_histories(folders)
-    page = render(runs, args.x, reload_seconds=args.interval if watching else None)
-    with staged(args.out, lambda: check_output(args.out)) as file:
-        file.write_bytes(page.encode(errors="replace"))  # a folder's name need not be UTF-8
+    if args.tensorboard:
+        from eltkit.report.events import write_events  # a page needs no TensorBoard
+
+        write_events(runs, args.tensorboard)
+    else:
+        shown = by_setting(runs) if args.by_setting else runs
+        write_page(shown, args.out, args.x, reload_seconds=args.interval if watching else None)
     return [f"{run.name}: {problem}" for run in runs for problem in run.problems]
 
 
@@ -70,19 +89,22 @@ def file_versions(folders: Sequence[Path]) -> dict[Path, tuple[int, int]]:
 
 
 def watch(args: argparse.Namespace) -> None:
-    """Write the page whenever a run's files change. Ends when all runs have finished."""
-    print(f"watching; open {args.out.absolute().as_uri()}", flush=True)
+    """Write the output whenever a run's files change. Ends when all runs have finished."""
+    viewer = (
+        f"run `tensorboard --logdir {args.tensorboard}`" if args.tensorboard else f"open {args.out.absolute().as_uri()}"
+    )
+    print(f"watching; {viewer}", flush=True)
     for path in args.runs:
         if not find_runs(path):
             print(f"waiting for a run in {path}", flush=True)
     shown_versions = None
     while True:
         folders = expected_runs(args.runs)
-        if all(map(is_finished, folders)):
+        if all(is_finished(folder) or (folder / FAILURE).exists() for folder in folders):
             return
         versions = file_versions(folders)
         if versions != shown_versions:
-            write_page(folders, args, watching=True)
+            write_output(folders, args, watching=True)
             shown_versions = versions
         time.sleep(args.interval)
 
@@ -92,11 +114,14 @@ def run(args: argparse.Namespace) -> None:
     for path in args.runs:
         awaited = args.watch and not path.is_file()
         require(awaited or find_runs(path), f"{path} holds no run: name a folder with metrics.jsonl or result.json")
-    check_output(args.out)
+    if args.tensorboard:
+        require(not args.by_setting, "--by-setting is for the page: events are written for each run")
+    else:
+        check_output(args.out)
     if args.watch:
         with suppress(KeyboardInterrupt):
             watch(args)
-    problems = write_page(expected_runs(args.runs), args, watching=False)  # the last page does not reload itself
+    problems = write_output(expected_runs(args.runs), args, watching=False)  # the last page does not reload itself
     for problem in problems:
         print(f"warning: {problem}", file=sys.stderr)
-    print(args.out)
+    print(args.tensorboard or args.out)

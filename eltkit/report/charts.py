@@ -187,7 +187,7 @@ def plot(
     xs += [x for each in drawn for whisker in each.whiskers for x, _ in whisker]
     ys = [y for each in drawn for _, y in each.points]
     if y_range == "from zero":
-        ys.append(0)
+        ys += [0, *(y for each in drawn for _, y in each.band)]
     elif y_range == "after opening":
         ys = heights_after_opening(drawn)
     return Plot(title, caption, x_label, Axis.around(xs, LEFT, RIGHT), Axis.around(ys, BOTTOM, TOP), drawn, not_finite)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 import jinja2
 
 from eltkit.report import charts
 from eltkit.report.charts import Chart, finite
-from eltkit.report.history import NAMING_KNOBS, History, seed_groups
+from eltkit.report.history import History, seed_groups
 from eltkit.report.result_charts import result_charts
 from eltkit.report.training_charts import layer_grain_charts, rollout_charts, training_charts
+from eltkit.runs.settings import NAMING_KNOBS, as_typed, differing_knobs, script_of
 
 SIGNATURE = '<meta name="generator" content="elt report">'
 HUES = [218, 26, 158, 332, 262, 48, 190, 0]  # in degrees, for the first groups of seeds
@@ -46,35 +48,43 @@ def summary(run: History) -> list[str]:
     return [format(figures[key], spec) if finite(figures.get(key)) else MISSING for key, spec in COLUMNS.items()]
 
 
-def as_typed(value: object) -> str:
-    """A stored setting as it is written on a command line."""
-    if isinstance(value, list):
-        return ",".join(map(str, value))
-    return str(int(value) if isinstance(value, bool) else value)
+def knobs_of(run: History) -> dict[str, str]:
+    knobs = {name.upper(): as_typed(value) for name, value in run.config.items() if name not in NAMING_KNOBS}
+    return script_of(run.figures) | knobs
 
 
-def differing_knobs(runs: Sequence[History]) -> dict[str, list[str]]:
-    table = {}
-    for name in dict.fromkeys(name for run in runs for name in run.config if name not in NAMING_KNOBS):
-        values = [as_typed(run.config.get(name, MISSING)) for run in runs]
-        known = {value for value, run in zip(values, runs, strict=True) if run.config}
-        if len(known) > 1:
-            table[name.upper()] = values
-    return table
+def knob_table(runs: Sequence[History]) -> dict[str, list[str]]:
+    knobs = [knobs_of(run) for run in runs]
+    return {name: [each.get(name, MISSING) for each in knobs] for name in differing_knobs(knobs)}
+
+
+def limits(run: History) -> Iterator[str]:
+    """What a run's scores do not cover."""
+    targets: int = run.figures.get("val_tokens", 0)
+    if run.figures.get("val_split") == "train":
+        yield f"scored on {targets:,} targets held out from the training data."
+    elif run.figures.get("val_subset"):
+        yield f"scored on a subset of the validation split, {targets:,} targets."
+    fewest = min((row.get("tokens") or targets for row in run.anytime.values()), default=targets)
+    if fewest < targets:
+        yield f"the scores for each L cover {fewest:,} of the headline's {targets:,} targets."
 
 
 def cautions(runs: Sequence[History]) -> Iterator[str]:
-    if len({run.figures["hashes"].get("val") for run in runs if "hashes" in run.figures}) > 1:
+    if len({run.config.get("val_split") == "train" for run in runs if run.config}) > 1:
+        yield "Only some of these runs are scored on text held out from the training data. Their scores do not compare."
+    elif len({run.figures["hashes"].get("val") for run in runs if "hashes" in run.figures}) > 1:
         yield "These runs have different validation tokens. Their scores compare only if the text is the same."
     for run in runs:
         for problem in run.problems:
             yield f"{run.name}: {problem}"
-        targets: int = run.figures.get("val_tokens", 0)
-        if run.figures.get("val_subset"):
-            yield f"{run.name}: scored on a subset of the validation split, {targets:,} targets."
-        fewest = min((row.get("tokens") or targets for row in run.anytime.values()), default=targets)
-        if fewest < targets:
-            yield f"{run.name}: the scores for each L cover {fewest:,} of the headline's {targets:,} targets."
+    names = defaultdict(list)
+    for run in runs:
+        for limit in limits(run):
+            names[limit].append(run.name)
+    scored = sum("val_bpb" in run.figures for run in runs)
+    for limit, limited in names.items():
+        yield f"{'Every run' if len(limited) == scored > 1 else ', '.join(limited)}: {limit}"
 
 
 def sections(runs: Sequence[History], x: str) -> dict[str, list[Chart]]:
@@ -89,7 +99,8 @@ def sections(runs: Sequence[History], x: str) -> dict[str, list[Chart]]:
     return {heading: section for heading, section in drawn.items() if section}
 
 
-def render(runs: Sequence[History], x: str, reload_seconds: float | None) -> str:
+def render(runs: Sequence[History], x: str, reload_seconds: float | None, comparison: object = None) -> str:
+    """A sweep's `comparison` opens the page. It has `header`, `rows`, `notes` and `verdicts`."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("eltkit.report", "."),
         autoescape=True,
@@ -104,7 +115,8 @@ def render(runs: Sequence[History], x: str, reload_seconds: float | None) -> str
         summary=summary,
         cautions=list(cautions(runs)),
         sections=sections(runs, x),
-        knobs=differing_knobs(runs),
+        knobs=knob_table(runs),
+        comparison=comparison,
         frame=charts,
         reload_seconds=reload_seconds,
         written=time.strftime("%Y-%m-%d %H:%M:%S"),

@@ -29,19 +29,43 @@ def points_of(rows: Sequence[Row], x: str, key: str, table: str = "") -> list[Po
     points = []
     for row in rows:
         values = row.get(table, {}) if table else row
-        if x in row and values.get(key) is not None:
+        if x in row and key in values:
             points.append((row[x], values[key]))
     return points
 
 
+def mean_series(numbers: Sequence[int], curves: Sequence[Sequence[Point]], name: str) -> Series:
+    lowest, mean, highest = spread(curves)
+    return Series(numbers, mean, name, style="mean", band=lowest + highest[::-1])
+
+
+def line(number: int, curves: Sequence[Sequence[Point]], name: str = "") -> Series:
+    """A run's curve, or the mean and range of a setting's."""
+    if len(curves) == 1:
+        return Series([number], curves[0], name)
+    drawable = [[(x, y) for x, y in curve if finite(x) and finite(y)] for curve in curves]
+    return mean_series([number], drawable, name) if all(drawable) else Series([number], [])
+
+
 def lines(runs: Runs, x: str, key: str, table: str = "", event: str = "step", name: str = "") -> list[Series]:
     """A line for each run."""
-    return [Series([number], points_of(run.rows[event], x, key, table), name) for number, run in enumerate(runs)]
+    return [
+        line(number, [points_of(member.rows[event], x, key, table) for member in run.members], name)
+        for number, run in enumerate(runs)
+    ]
+
+
+def dots(runs: Runs, x: str, key: str, event: str, name: str = "") -> Iterator[Series]:
+    """The values above zero."""
+    for number, run in enumerate(runs):
+        rows = [row for member in run.members for row in member.rows[event] if row.get(key)]
+        yield Series([number], points_of(rows, x, key), name, style="dots")
 
 
 def keys_in(runs: Runs, table: str) -> list[str]:
     """Every key that a table of the runs' steps has had, in order of appearance."""
-    return list(dict.fromkeys(key for run in runs for row in run.rows["step"] for key in row.get(table, {})))
+    rows = (row for run in runs for member in run.members for row in member.rows["step"])
+    return list(dict.fromkeys(key for row in rows for key in row.get(table, {})))
 
 
 # ---- Losses ----
@@ -67,12 +91,16 @@ def readings_of(run: History, x: str, term: str) -> list[Reading]:
     return readings
 
 
+def smoothed(readings: Sequence[Reading]) -> list[Point]:
+    return moving_mean([reading for reading in readings if finite(reading.loss) and finite(reading.x)])
+
+
 def loss_series(group: Sequence[int], readings: Sequence[Sequence[Reading]]) -> Iterator[Series]:
     """For runs that differ only in seed: what each logged, each one's moving mean, and the spread of those means."""
     curves = {}
     for number in group:
         logged = [(reading.x, reading.loss) for reading in readings[number]]
-        curve = moving_mean([reading for reading in readings[number] if finite(reading.loss) and finite(reading.x)])
+        curve = smoothed(readings[number])
         if curve != logged:
             yield Series([number], logged, "as logged", style="batches")
         if curve:
@@ -80,14 +108,16 @@ def loss_series(group: Sequence[int], readings: Sequence[Sequence[Reading]]) -> 
     for number, curve in curves.items():
         yield Series([number], curve, style="seed" if len(curves) > 1 else "line")
     if len(curves) > 1:
-        lowest, mean, highest = spread(list(curves.values()))
-        outline = lowest + highest[::-1]
-        yield Series(list(curves), mean, "and its other seeds, mean", style="mean", band=outline)
+        yield mean_series(list(curves), list(curves.values()), "and its other seeds, mean")
 
 
 def loss_chart(runs: Runs, x: str, term: str) -> Plot | None:
     readings = [readings_of(run, x, term) for run in runs]
-    series = [each for group in seed_groups(runs) for each in loss_series(group, readings)]
+    if any(run.seeds for run in runs):
+        curves = [[smoothed(readings_of(member, x, term)) for member in run.members] for run in runs]
+        series = [line(number, of_setting) for number, of_setting in enumerate(curves)]
+    else:
+        series = [each for group in seed_groups(runs) for each in loss_series(group, readings)]
     styles = {each.style for each in series if each.points}
     caption = ["nats a token"] if term in TERMS else []
     if "batches" in styles:
@@ -126,24 +156,18 @@ def recent_speeds(run: History, x: str) -> list[Point]:
 
 
 def throughput_chart(runs: Runs, x: str) -> Plot | None:
-    series = [Series([number], recent_speeds(run, x)) for number, run in enumerate(runs)]
+    series = [line(number, [recent_speeds(member, x) for member in run.members]) for number, run in enumerate(runs)]
     return plot("Throughput", "tokens a second", X_LABELS[x], series, "from zero")
 
 
 def depth_chart(runs: Runs, x: str) -> Plot | None:
-    series = lines(runs, x, "loops", name="teacher")
-    for number, run in enumerate(runs):
-        rows_with_student = [row for row in run.rows["step"] if row.get("student_depth")]
-        series.append(Series([number], points_of(rows_with_student, x, "student_depth"), "student", style="dots"))
+    series = [*lines(runs, x, "loops", name="teacher"), *dots(runs, x, "student_depth", "step", "student")]
     return plot("Depths", "line: the teacher's passes; dots: the student's", X_LABELS[x], series, "from zero")
 
 
 def checkpoint_chart(runs: Runs, x: str) -> Plot | None:
     y = "seconds" if x == "step" else "step"
-    series = [
-        Series([number], points_of(run.rows["checkpoint"], x, y), style="dots") for number, run in enumerate(runs)
-    ]
-    return plot("Checkpoints", X_LABELS[y], X_LABELS[x], series, "from zero")
+    return plot("Checkpoints", X_LABELS[y], X_LABELS[x], dots(runs, x, y, "checkpoint"), "from zero")
 
 
 # ---- The page's sections ----
