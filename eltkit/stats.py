@@ -18,6 +18,8 @@ CONFIDENCE = 0.95
 # The challenge's rule: a record beats the last by this many nats a token, at this significance.
 RECORD_MARGIN_NATS = 0.005
 RECORD_ALPHA = 0.01
+POWER = 0.8  # the chance of finding a difference that a number of seeds is planned for
+MOST_SEEDS = 100
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,23 @@ def difference(baseline: Sample, candidate: Sample) -> Estimate:
     if error > 0:  # Welch-Satterthwaite
         freedom = error**4 / sum(side.standard_error**4 / side.degrees_of_freedom for side in (old, new))
     return Estimate(new.mean - old.mean, error, freedom)
+
+
+def seeds_needed(baseline: Sample, candidate: Sample, alpha: float) -> int | None:
+    """The seeds in each sample at which a two-sided test would likely find the difference, if it and its noise stay.
+
+    None if MOST_SEEDS would not do. Unpaired samples are taken to grow to one size, with no gain from pairing.
+    """
+    change = difference(baseline, candidate)
+    if is_paired(baseline, candidate):
+        deviation = change.standard_error * math.sqrt(len(baseline))
+    else:
+        deviation = math.hypot(statistics.stdev(baseline.values()), statistics.stdev(candidate.values()))
+    counts = np.arange(min(len(baseline), len(candidate)) + 1, MOST_SEEDS + 1)
+    thresholds = stats.t.ppf(1 - alpha / 2, counts - 1)
+    powers = stats.nct.sf(thresholds, counts - 1, abs(change.mean) / deviation * np.sqrt(counts))
+    enough = counts[powers >= POWER]
+    return int(enough[0]) if len(enough) else None
 
 
 def record_test(baseline_nats: Sample, candidate_nats: Sample) -> tuple[bool, float]:

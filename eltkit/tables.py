@@ -12,6 +12,10 @@ def number(value: float, spec: str) -> str:
     return "-" if math.isnan(value) else format(value, spec)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def cell(value: object) -> str:
     """A bar would end the cell, so it is escaped, unless it already is."""
     return re.sub(r"(?<!\\)\|", r"\\|", str(value))

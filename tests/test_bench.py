@@ -4,15 +4,14 @@ import dataclasses
 import json
 import re
 import shutil
-import statistics
 
-import numpy as np
 import pytest
 import torch
 from support import random_model, tiny_env, write_shard
 from torch.utils.flop_counter import FlopCounterMode
 
 pytest.importorskip("scipy")
+pytest.importorskip("joblib")
 
 import train_elt as elt
 from eltkit.bench import ablate, gpu
@@ -94,54 +93,30 @@ def test_every_arm_is_a_valid_and_different_setting_of_the_cpu_preset():
     def config(knobs):
         return elt.load_config(clean_environment({"PRESET": "cpu", "TTT_ENABLED": 0, **knobs}))
 
-    configs = [config(arm.knobs) for arm in ablate.arms_of(config({}), 60).values()]
+    configs = [config(arm.knobs) for arm in ablate.ablations_of(config({}), 60).values()]
     assert len(set(configs)) == len(configs)
     for cfg in configs:
         elt.check_config(cfg)
         assert elt.smallest_model_bytes(cfg) < elt.model_cap(cfg)
 
 
-def test_held_out_text_is_whole_documents_that_training_loses(data, tmp_path):
-    def tokens(stream):
-        return stream.read(0, len(stream))
-
-    def corpus(folder):
-        return elt.load_corpus(elt.load_config(tiny_env(tmp_path, folder)))
-
-    for _ in range(2):  # a resumed benchmark writes it again
-        ablate.hold_out(corpus(data), 1000, tmp_path / "held")
-    held = corpus(tmp_path / "held")
-    assert np.array_equal(np.concatenate([tokens(held.train), tokens(held.val)]), tokens(corpus(data).train))
-    assert len(held.val) >= 1000 and tokens(held.val)[0] == held.tokenizer.bos_id
-    for source, folder in (held, tmp_path / "held"), (corpus(data), shutil.copytree(data, tmp_path / "mine")):
-        with pytest.raises(elt.UserError, match="name another --out"):
-            ablate.hold_out(source, 1000, folder)
-
-
 def test_effective_speed_up_is_the_time_that_a_gain_is_worth():
-    base, halved = {1: {"nn_bpb": 2.0}}, {1: {"nn_bpb": 2.1}}
-    speed_ups = [ablate.effective_speed_up(base, halved, {1: {"nn_bpb": bpb}}) for bpb in (1.9, 2.0, 2.1)]
-    assert speed_ups == pytest.approx([2, 1, 0.5])
+    assert [ablate.effective_speed_up(2.0, 2.1, bpb) for bpb in (1.9, 2.0, 2.1)] == pytest.approx([2, 1, 0.5])
 
 
-def test_ablate_pairs_seeds_and_rescores_the_bases_artifact(data, tmp_path, capsys, monkeypatch):
-    def launch(folder, knobs, quiet):  # in this process, which spares each run its imports
-        return elt.run(clean_environment({**knobs, "OUT_DIR": folder, "RESUME": 1}), elt.World())
+def test_ablate_is_a_sweep_that_rescores_the_bases_artifact(data, tmp_path, capsys):
+    def result(arm):
+        return json.loads((tmp_path / arm / "seed1" / "result.json").read_bytes())
 
-    def results(arm):
-        return [json.loads((tmp_path / arm / f"seed{seed}" / "result.json").read_bytes()) for seed in (1, 2)]
-
-    monkeypatch.setattr(ablate, "launch", launch)
-    monkeypatch.setattr(elt.signal, "signal", lambda *_: None)  # only the main thread may set a handler
-    options = "--out", tmp_path, "--held-out", 1000, "--seeds", "1,2", "--arms", "layer-grain", "half-time", "ttt"
-    assert bench("ablate", "PRESET=tiny", f"DATA_PATH={data}", "ITERATIONS=4", "TTT_CHUNK_TOKENS=512", *options) == 0
+    knobs = "PRESET=tiny", f"DATA_PATH={data}", "ITERATIONS=2", "TTT_CHUNK_TOKENS=128", "PPM_ENABLED=0"
+    options = "--out", tmp_path, "--held-out", 300, "--seeds", 1, "--arms", "layer-grain", "half-time", "ttt"
+    assert bench("ablate", *knobs, *options) == 0
     rows = table_rows(out := capsys.readouterr().out)
     assert list(rows) == ["base", "layer-grain", "half-time", "ttt"]
-    pairs = list(zip(results("base"), results("ttt"), strict=True))
-    assert all(old["model_sha256"] == new["model_sha256"] and new["ttt_bpb"] for old, new in pairs)
-    change = statistics.fmean(new["val_bpb"] - old["val_bpb"] for old, new in pairs)
-    assert rows["ttt"][5].startswith(f"{change:+.4f} ± ")
-    assert results("half-time")[0]["config"]["max_wallclock_seconds"] == 30
+    assert result("ttt")["model_sha256"] == result("base")["model_sha256"] and result("ttt")["ttt_bpb"]
+    assert f"{result('ttt')['val_bpb'] - result('base')['val_bpb']:+.4f}" in rows["ttt"]
+    assert (result("ttt")["val_split"], result("ttt")["val_tokens"]) == ("train", 300)
+    assert result("half-time")["config"]["max_wallclock_seconds"] == 30
     assert re.search(r"layer-grain: effective speed-up .* embed [\d.]+, .*layer1\.pass3 [\d.]+", out)
 
 
@@ -153,10 +128,9 @@ def test_ablate_pairs_seeds_and_rescores_the_bases_artifact(data, tmp_path, caps
         ("eval nowhere", "no model.elt"),
         ("eval nowhere --lengths 32", "--stride 64"),
         ("gpu", "no CUDA GPU"),
-        ("ablate --jobs 100000", "--jobs"),
+        ("ablate PRESET=tiny DATA_PATH={data} --arms base --jobs 100000", "--jobs"),
         ("ablate PRESET=tiny DATA_PATH={data} --arms nothing", "choose from base"),
-        ("ablate PRESET=tiny DATA_PATH={data}", "--held-out"),
-        ("ablate PRESET=tiny DATA_PATH={data} L_MIN=2", "L_MIN=2 with L_MAX=1"),
+        ("ablate PRESET=tiny DATA_PATH={data} L_MIN=2 --arms flat", "L_MIN=2 with L_MAX=1"),
     ],
 )
 def test_bad_arguments_are_named_before_anything_is_written(words, cause, data, tmp_path, monkeypatch, capsys):

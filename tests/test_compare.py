@@ -5,6 +5,7 @@ import json
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 scipy_stats = pytest.importorskip("scipy.stats")
@@ -50,6 +51,16 @@ def test_record_rule_tests_the_margin_itself(gain, is_record):
     expected = scipy_stats.ttest_1samp([OLD[seed] - new[seed] for seed in OLD], 0.005, alternative="greater")
     assert stats.difference(OLD, new).p_nonzero() < 0.01
     assert stats.record_test(OLD, new) == (is_record, pytest.approx(expected.pvalue))
+
+
+def test_the_seeds_needed_find_the_difference_four_times_in_five():
+    changes = {1: -0.01, 2: 0.01, 3: 0.03}  # a mean of 0.01 and a deviation of 0.02
+    zeros = dict.fromkeys(changes, 0.0)
+    needed = stats.seeds_needed(zeros, changes, alpha=0.05)
+    trials = np.random.default_rng(0).normal(0.01, 0.02, (needed, 20_000))
+    assert np.mean(scipy_stats.ttest_1samp(trials, 0).pvalue < 0.05) == pytest.approx(0.8, abs=0.02)
+    assert stats.seeds_needed(zeros, {1: -1, 2: 0.01, 3: 1}, alpha=0.05) is None
+    assert stats.seeds_needed({1: 0, 2: 0}, {1: 1, 2: 1.3}, alpha=0.05) == 3
 
 
 def test_friedman_is_exact_for_few_seeds():
@@ -114,18 +125,68 @@ def test_table(elt_compare):
     write_group("lr=0.1", NEW)
     write_group("worse", {1: 2.3, 2: 2.2, 3: 2.4})
     output = elt_compare("old", "lr=0.1", "a|b=worse/[12]", "a|b=worse/3/result.json")
+    better = "-0.0500", "-0.0525 to -0.0475", "0.00013", "yes (p = 7.5e-05)"
+    worse = "+0.2000", "-0.0484 to +0.4484", "0.074", "no (p = 0.96)"
     assert rows(output) == {
-        "old": ["3", "2.1000", "0.0577", "1.8516 to 2.3484", "", "", ""],
-        "lr=0.1": ["3", "2.0500", "0.0580", "1.8003 to 2.2997", "-0.0500", "0.00013", "yes (p = 7.5e-05)"],
-        r"a\|b": ["3", "2.3000", "0.0577", "2.0516 to 2.5484", "+0.2000", "0.074", "no (p = 0.96)"],
+        "old": ["3", "2.1000", "0.0577", "1.8516 to 2.3484", "", "", "", ""],
+        "lr=0.1": ["3", "2.0500", "0.0580", "1.8003 to 2.2997", *better],
+        r"a\|b": ["3", "2.3000", "0.0577", "2.0516 to 2.5484", *worse],
     }
-    assert output.endswith("paired by seed.\nFriedman test over all 3 groups: p = 0.028.\n")
+    assert "paired by seed.\nFriedman test over all 3 groups: p = 0.028.\n" in output
+    assert output.splitlines()[-3:] == [
+        "lr=0.1 is better than old, by 0.05.",
+        "a|b looks worse than old, by 0.2, but that may be luck: it takes about 3 more seeds, 6 in all.",
+        "lr=0.1 has the lowest val_bpb, and old the next.",
+    ]
+
+
+def test_one_of_many_needs_a_lower_p_for_a_verdict(elt_compare):
+    write_group("old", OLD)
+    write_group("new", {1: 1.99, 2: 2.08, 3: 2.183})  # p = 0.034
+    write_group("same", OLD)
+    assert "new is better than old" in elt_compare("old", "new")
+    output = elt_compare("old", "new", "same")
+    assert "new looks better than old" in output and "same gives the same val_bpb as old." in output
+
+
+def test_a_folder_is_grouped_by_knobs_and_script(elt_compare):
+    for seed in OLD:
+        for name, rate, script, sample in ("a", 0.02, "ab", OLD), ("b", 0.04, "ab", NEW), ("c", 0.02, "cd", NEW):
+            config = {"seed": seed, "matrix_lr": rate, "l_max": 3, "train_log_every": seed}
+            write_json(
+                f"runs/{name}{seed}/result.json", scores(sample[seed]) | {"config": config, "script_sha256": script}
+            )
+    table = rows(elt_compare("runs/[ab]*"))
+    assert {name: cells[:2] for name, cells in table.items()} == {
+        "MATRIX_LR=0.02": ["3", "2.1000"],
+        "MATRIX_LR=0.04": ["3", "2.0500"],
+    }
+    assert {name: cells[:2] for name, cells in rows(elt_compare("runs")).items()} == {
+        "runs/a1": ["SCRIPT=ab MATRIX_LR=0.02", "3"],
+        "runs/b1": ["MATRIX_LR=0.04", "3"],
+        "runs/c1": ["SCRIPT=cd", "3"],
+    }
+
+
+def test_folders_tell_apart_runs_whose_files_do_not(elt_compare):
+    write_group("runs/old", OLD)
+    write_group("runs/new", NEW)
+    assert [cells[:2] for cells in rows(elt_compare("runs")).values()] == [["3", "2.0500"], ["3", "2.1000"]]
+
+
+def test_a_group_that_lost_a_run_wins_nothing(elt_compare):
+    write_group("old", OLD)
+    write_group("new", {1: 1.0, 2: 1.1})
+    write_json("new/3/failure.json", {"failure": "diverged", "config": {"seed": 3}})
+    output = elt_compare("old", "new=new")
+    assert rows(output)["new"][:2] == ["2 (1 diverged)", "1.0500"]
+    assert output.endswith("new diverged in 1 of 3 seeds, and is not compared.\n") and "better" not in output
 
 
 def test_nested_metric_and_single_runs(elt_compare):
     write_group("old", OLD)
     output = elt_compare("old/1", "old/2", "--metric", "bpb_by_loops.1")
-    assert rows(output)["old/2"] == ["1", "3.1000", "-", "-", "+0.1000", "-"]
+    assert rows(output)["old/2"] == ["1", "3.1000", "-", "-", "+0.1000", "-", "-"]
     assert "two or more seeds" in output
 
 
@@ -140,7 +201,7 @@ def test_what_weakens_a_comparison_is_said(elt_compare):
     write_group("old", OLD, val_subset=True)
     write_group("old", {4: 2.0}, config={"seed": 4, "matrix_lr": 0.5})
     write_json("theirs/submission.json", {"seed_results": {"42": {"val_bpb": 1.0}, "7": {"val_bpb": 1.1}}})
-    output = elt_compare("old", "theirs")
+    output = elt_compare("old=old", "theirs")
     for words in ("Welch", "more than the seed: MATRIX_LR.", "old was scored on a subset", "does not give val_bytes"):
         assert words in output
 
@@ -158,6 +219,7 @@ def test_two_tokenizers_compare_in_bytes_only(elt_compare):
     [
         ({"hashes": {"val": "other", "tokenizer": "k"}}, "different text: hashes.val"),
         ({"val_bytes": 99, "val_subset": True}, "different text: val_bytes .* subset"),
+        ({"val_split": "train"}, "different text: one has VAL_SPLIT=train"),
         ({"val_bpb": math.nan}, "val_bpb = nan"),
         ({"val_bpb": None}, "no number 'val_bpb'; it has val_loss, .*bpb_by_loops.1"),
         ({"config": {"seed": 1}}, "seed 1 twice"),
