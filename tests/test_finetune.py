@@ -160,6 +160,13 @@ def test_validation_text_that_becomes_unk_has_no_score(base, tmp_path):
         Supervised(run, config(run, tmp_path), PAIRS, 1, [("add:", " x 漢字")])
 
 
+@pytest.mark.parametrize("answer, correct", [("def f(x):\n    return x", 1), ("x 漢字", 0)])
+def test_an_answer_may_lack_the_spacing_that_its_tokenizer_drops_and_nothing_else(base, answer, correct):
+    tokenizer = lossy_run(base).tokenizer
+    recited = [*tokenizer.encode([answer])[0], tokenizer.bos_id]
+    assert Reward().mark(tokenizer, Problem("", "add:", answer, {}), recited).correct == correct
+
+
 def test_validation_leaves_out_what_is_trained_on(base, tmp_path):
     fresh = ("cat:", " purr")
     tuner = Supervised(base, config(base, tmp_path), PAIRS, 1, [("cat:", " meow\n"), fresh])

@@ -41,7 +41,7 @@ def write_lines(folder, rows):
     "record, pairs",
     [
         ({"prompt": "a", "completion": "b"}, [("a", "b")]),
-        ({"input": "a", "output": "b"}, [("a", "b")]),
+        ({"instruction": "a", "Input": "b", "OUTPUT": "c"}, [("a\n\nb", "c")]),
         ({"question": "3+4?", "answer": "3+4=7\n#### 7"}, [("3+4?", "3+4=7\n#### 7")]),
         ({"instruction": "Who?", "context": "Ann ran.", "response": "Ann"}, [("Who?\n\nAnn ran.", "Ann")]),
         ({"prompt": "a", "response": "b", "input": "c", "messages": MESSAGES}, [("a", "b")]),

@@ -14,8 +14,8 @@ from eltkit.recordfiles import Record, read_records
 
 Pair = tuple[str, str]
 
-# Where the user names no field, a record's is the first of these that it has.
-PROMPT_FIELDS = "prompt", "instruction", "question", "problem", "input"
+# Where the user names no field, a record's is the first of these that it has, in any case.
+PROMPT_FIELDS = "prompt", "instruction", "question", "problem"
 RESPONSE_FIELDS = "response", "completion", "output", "solution", "answer"
 ANSWER_FIELDS = "answer", "response", "completion", "output", "solution"
 CHAT_FIELDS = "messages", "conversations", "conversation"
@@ -27,8 +27,14 @@ MOST_EXAMPLES = 10_000_000
 MOST_DATA_SIZE = 2_000_000_000  # in bytes of a file, and in characters of its examples, which are held in memory
 
 
+def present(record: Record, names: Sequence[str]) -> list[str]:
+    """Those of `names` that a record has, as it spells them. Spreadsheets give their headers capitals."""
+    spelling = {field.lower(): field for field in record.fields}
+    return [name if name in record.fields else spelling[name] for name in names if name in spelling]
+
+
 def field_of(record: Record, named: str | None, usual: Sequence[str]) -> str:
-    return named or next((name for name in usual if name in record.fields), usual[0])
+    return named or next(iter(present(record, usual)), usual[0])
 
 
 def filled(record: Record, field: str, option: str) -> str:
@@ -43,7 +49,7 @@ def turns_of(record: Record, field: str) -> list[Turn]:
 
 def conversation(record: Record, prompt_field: str, is_whole: bool) -> list[Turn] | None:
     """A record's messages, if it has any. `is_whole` says that it has a plain prompt and all else that is needed."""
-    names = [prompt_field] if is_whole else [prompt_field, *CHAT_FIELDS]
+    names = [prompt_field] if is_whole else [prompt_field, *present(record, CHAT_FIELDS)]
     field = next((name for name in names if isinstance(record.fields.get(name), list)), None)
     if field is None:
         return None
@@ -55,8 +61,8 @@ def conversation(record: Record, prompt_field: str, is_whole: bool) -> list[Turn
 
 def plain_prompt(record: Record, field: str, answer_field: str | None) -> str:
     parts = [filled(record, field, "--prompt-field")]
-    if field in ("instruction", "question"):
-        names = [name for name in SUBJECT_FIELDS if name in record.fields and name != answer_field]
+    if field.lower() in ("instruction", "question"):
+        names = [name for name in present(record, SUBJECT_FIELDS) if name != answer_field]
         parts += [record.text(name, "--prompt-field") for name in names]
     return "\n\n".join(part for part in parts if part.strip())
 
@@ -67,7 +73,7 @@ def pairs_of(record: Record, prompt_field: str, field: str, option: str) -> Iter
     turns = conversation(record, prompt_field, is_whole=has_response and prompt_field in record.fields)
     if turns is None:
         prompt = plain_prompt(record, prompt_field, field)
-        is_gap = field == "output" and not record.text(field, option).strip()  # Alpaca is published with some
+        is_gap = field.lower() == "output" and not record.text(field, option).strip()  # Alpaca is published with some
         if not is_gap:
             yield prompt, filled(record, field, option)
     elif not has_response:

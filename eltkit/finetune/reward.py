@@ -53,6 +53,12 @@ def final_value(text: str) -> Decimal | str:
     return text.strip() if number is None else number
 
 
+def spaced_as_coded(tokenizer: Tokenizer, text: str) -> str:
+    """A model cannot learn the spacing that its tokenizer drops, such as FineWeb's newlines. Other losses do count."""
+    coded = tokenizer.decode(tokenizer.encode([text])[0]).decode(errors="replace")
+    return coded if coded.split() == text.split() else text
+
+
 def repetition(tokens: Sequence[int]) -> float:
     """The share of 5-grams that repeat an earlier one."""
     grams = [tuple(tokens[at : at + REPEATED_GRAM]) for at in range(len(tokens) - REPEATED_GRAM + 1)]
@@ -83,10 +89,10 @@ class Reward:
         match = re.fullmatch(self.format, text.strip(), re.DOTALL)
         return (match[min(match.re.groups, 1)] or "") if match else None
 
-    def right_values(self, answer: str) -> set[Decimal | str]:
+    def right_values(self, *answers: str) -> set[Decimal | str]:
         """A worked answer is cut by the format, as a response is. A bare number never is: it could lose digits."""
-        worked = self.answer_in(answer) if as_number(answer) is None else None
-        return {final_value(text) for text in (answer, worked) if text}
+        worked = [self.answer_in(answer) for answer in answers if as_number(answer) is None]
+        return {final_value(text) for text in (*answers, *worked) if text}
 
     def mark(self, tokenizer: Tokenizer, problem: Problem, response: Sequence[int]) -> Mark:
         """A response that was cut off at the limit is never well formatted."""
@@ -98,7 +104,8 @@ class Reward:
         elif self.verifier:
             correct = verdict(self.verifier, text, problem)
         else:
-            correct = float(final_value(given) in self.right_values(problem.answer))
+            right = self.right_values(problem.answer, spaced_as_coded(tokenizer, problem.answer))
+            correct = float(final_value(given) in right)
         too_long = self.length_penalty * excess_length(len(response), self.max_tokens)
         return Mark(correct - too_long - self.repetition_penalty * repetition(response), correct, given is not None)
 

@@ -119,7 +119,7 @@ class Supervised(Tuner):
     def notes(self) -> Iterator[str]:
         found, window = self.found, self.cfg.window
         yield f"examples:{len(self.pairs)} response_tokens:{found.response_tokens}"
-        yield f"first example: {self.pairs[0][0][-200:]!r} -> {self.pairs[0][1][:200]!r}"
+        yield f"first example: {self.pairs[0][0][-200:]!a} -> {self.pairs[0][1][:200]!a}"
         if found.long:
             yield f"warning: the ends of {found.long} examples cannot see their starts, in a window of {window} tokens"
         if found.changed:
