@@ -1,6 +1,9 @@
 """Fine-tuning data in the forms in which it is published."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -142,6 +145,14 @@ def test_a_file_past_the_limit_is_refused_unread_and_one_that_unfolds_past_it_is
         Reader().pairs(path)
     with pytest.raises(UserError, match="10,000 characters"):
         Reader().pairs(write_lines(tmp_path, [{"messages": MESSAGES * 30}]))
+
+
+def test_a_refusal_does_not_wait_for_torch(tmp_path):
+    path = write_lines(tmp_path, [{"prompt": "a" * 250_000, "response": "b"}])
+    without_torch = "import sys; sys.modules['torch'] = None; from eltkit.cli import main; main()"
+    command = [sys.executable, "-c", without_torch, "finetune", "sft", "run", path, "--out", tmp_path / "out"]
+    ended = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert "the limit is 250,000" in ended.stderr
 
 
 def test_sft_teaches_each_answer_and_where_it_ends(tiny_run, tmp_path):

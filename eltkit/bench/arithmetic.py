@@ -21,9 +21,9 @@ import train_elt
 from eltkit import finetune as tuning
 from eltkit.arguments import add_number
 from eltkit.finetune.accuracy import accuracy_table, marks_by_loops, show_table
+from eltkit.finetune.options import Rollouts, require_at_most
 from eltkit.finetune.records import Reader
 from eltkit.finetune.reward import Reward
-from eltkit.finetune.settings import require_at_most
 from eltkit.prepare.shards import MOST_SHARD_TOKENS, write_shards
 from eltkit.runs import open_run, parse_settings
 from train_elt import World, require, train_tokenizer, write_file, write_json
@@ -132,7 +132,7 @@ def check_sizes(args: argparse.Namespace) -> None:
     problems = args.test_problems + args.sft_examples + args.grpo_steps * args.grpo_batch
     require(problems <= MOST_PROBLEMS, f"the stages need {problems:,} problems, and the limit is {MOST_PROBLEMS:,}")
     require_at_most("--steps", max(args.pretraining_steps, args.sft_steps))
-    require_at_most("--batch times --group", args.grpo_batch * tuning.Rollouts.group)
+    require_at_most("--batch times --group", args.grpo_batch * Rollouts.group)
 
 
 def run(args: argparse.Namespace) -> None:

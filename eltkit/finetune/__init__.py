@@ -3,24 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
-import json
 import math
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from eltkit.arguments import add_number, at_least
-from eltkit.finetune.grpo import Reinforced, Rollouts
-from eltkit.finetune.records import Reader
-from eltkit.finetune.reward import Problem, Reward, load_verifier, room_for_answers
-from eltkit.finetune.settings import LIMITS, SETTABLE, require_at_most, tuning_config
-from eltkit.finetune.sft import SFT_SETTABLE, Supervised
-from eltkit.runs import Run, open_run, parse_settings
+from eltkit.finetune.options import ANY_FORMAT, EVAL_TOKENS, LIMITS, PENALTY, ROLLOUT_TOKENS, Rollouts, require_at_most
+from eltkit.finetune.records import Problem, Reader
 from eltkit.textfiles import add_encoding
-from train_elt import Config, require
-
-EVAL_TOKENS = 512  # a response that is cut off counts as wrong, so there must be room for a worked one
 
 
 def add_tuning(parser: argparse.ArgumentParser, data: str, lr_scale: float) -> None:
@@ -39,7 +29,7 @@ def add_judging(parser: argparse.ArgumentParser, max_tokens: int) -> None:
     judge("--answer-field", metavar="NAME", help="the field with the right answer (answer, output, ...)")
     judge("--verifier", metavar="FILE.py:FUNCTION", help="function(response, record) gives a bool, or 0 to 1")
     whole = "what a whole response must match; its first group is the answer (anything)"
-    parser.add_argument("--format", default=Reward.format, metavar="REGEX", help=whole)
+    parser.add_argument("--format", default=ANY_FORMAT, metavar="REGEX", help=whole)
     limit = f"in a response, with the token that ends it ({max_tokens}, or more if an answer needs it)"
     parser.add_argument("--max-tokens", type=at_least(1), metavar="N", help=limit)
     parser.set_defaults(usual_max_tokens=max_tokens)
@@ -66,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     grpo = action("grpo", run_grpo, "learn from the rewards of the model's own responses")
     add_tuning(grpo, "prompts and answers", 0.03)
-    add_judging(grpo, Reward.max_tokens)
+    add_judging(grpo, ROLLOUT_TOKENS)
     add_number(grpo, "--steps", 200, 1, "sets of rollouts")
     add_number(grpo, "--batch", Rollouts.batch, 1, "prompts in a step")
     add_number(grpo, "--group", Rollouts.group, 2, "responses to each prompt")
@@ -75,8 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_number(grpo, "--updates", Rollouts.updates, 1, "on each set of rollouts")
     add_number(grpo, "--clip", Rollouts.clip, 0.0, "how far a probability ratio is rewarded for leaving 1")
     add_number(grpo, "--kl-weight", Rollouts.kl_weight, 0.0, "of the divergence from RUN's model")
-    add_number(grpo, "--length-penalty", Reward.length_penalty, 0.0, "for a response that reaches --max-tokens")
-    add_number(grpo, "--repetition-penalty", Reward.repetition_penalty, 0.0, "times the share of repeated 5-grams")
+    add_number(grpo, "--length-penalty", PENALTY, 0.0, "for a response that reaches --max-tokens")
+    add_number(grpo, "--repetition-penalty", PENALTY, 0.0, "times the share of repeated 5-grams")
 
     evaluate = action("eval", run_eval, "greedy accuracy at each depth; later runs are tested against the first")
     evaluate.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="the folders of finished runs")
@@ -85,26 +75,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     evaluate.add_argument("--json", action="store_true", help="print the table as JSON Lines")
 
 
-def config_of(args: argparse.Namespace, base: Run, settable: set[str], steps: int) -> Config:
-    require(int(os.environ.get("WORLD_SIZE", 1)) == 1, "fine-tuning uses one process: start it without torchrun")
-    return tuning_config(
-        base,
-        args.lr_scale,
-        parse_settings(args.set),
-        settable,
-        out_dir=str(args.out),
-        run_id=args.out.resolve().name,
-        resume=args.resume,
-        seed=args.seed,
-        iterations=steps,
-        train_batch_tokens=args.batch * base.cfg.train_seq_len,
-    )
+def problems_of(args: argparse.Namespace) -> list[Problem]:
+    return Reader(args.prompt_field, args.answer_field, args.encoding).problems(args.data, answered=not args.verifier)
 
 
-def task_of(args: argparse.Namespace, runs: Sequence[Run]) -> tuple[list[Problem], Reward]:
-    problems = Reader(args.prompt_field, args.answer_field, args.encoding).problems(args.data, not args.verifier)
-    max_tokens = args.max_tokens or max(args.usual_max_tokens, *(room_for_answers(r.tokenizer, problems) for r in runs))
-    return problems, Reward(max_tokens, args.format, load_verifier(args.verifier) if args.verifier else None)
+# Each action imports torch only once its data is read, so that a bad file is refused at once.
 
 
 def run_sft(args: argparse.Namespace) -> None:
@@ -113,29 +88,24 @@ def run_sft(args: argparse.Namespace) -> None:
     held_out = reader.pairs(args.val) if args.val else []
     steps = args.steps or math.ceil(args.epochs * len(pairs) / args.batch)
     require_at_most("--steps", steps)
-    base = open_run(args.run)
-    cfg = config_of(args, base, SFT_SETTABLE, steps)
-    require(held_out or not cfg.val_loss_every, "VAL_LOSS_EVERY needs held-out pairs: give --val")
-    Supervised(base, cfg, pairs, args.batch, held_out).tune()
+    from eltkit.finetune.actions import sft
+
+    sft(args, pairs, held_out, steps)
 
 
 def run_grpo(args: argparse.Namespace) -> None:
     require_at_most("--batch times --group", args.batch * args.group)
-    base = open_run(args.run)
-    problems, reward = task_of(args, [base])
-    require(args.loops <= 1 or base.cfg.l_max > 1, f"--loops {args.loops}: this model is flat, so it has one pass")
-    reward = dataclasses.replace(reward, length_penalty=args.length_penalty, repetition_penalty=args.repetition_penalty)
-    plan = Rollouts(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Rollouts)})
-    Reinforced(base, config_of(args, base, SETTABLE, args.steps), problems, reward, plan).tune()
+    problems = problems_of(args)
+    from eltkit.finetune.actions import grpo
+
+    grpo(args, problems)
 
 
 def run_eval(args: argparse.Namespace) -> None:
-    from eltkit.finetune.accuracy import accuracy_table, marks_by_loops, show_table  # training needs no SciPy
+    problems = problems_of(args)
+    from eltkit.finetune.actions import evaluate
 
-    runs = [open_run(path) for path in args.runs]
-    task = task_of(args, runs)
-    table = accuracy_table([(str(opened.folder), marks_by_loops(opened, *task)) for opened in runs])
-    print("\n".join(map(json.dumps, table)) if args.json else show_table(table))
+    evaluate(args, problems)
 
 
 def run(args: argparse.Namespace) -> None:

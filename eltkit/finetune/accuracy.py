@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from eltkit.finetune.batches import respond
-from eltkit.finetune.reward import Problem, Reward
+from eltkit.finetune.records import Problem
+from eltkit.finetune.reward import Reward
 from eltkit.runs import Run
 from eltkit.sample import GREEDY, prompt_tokens
 from eltkit.stats import mcnemar, wilson_interval

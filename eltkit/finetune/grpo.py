@@ -6,7 +6,6 @@ import copy
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,9 @@ import torch
 from torch import Tensor
 
 from eltkit.finetune.batches import Batch, Example, draw, respond, response_log_probs
-from eltkit.finetune.reward import Problem, Reward
+from eltkit.finetune.options import Rollouts
+from eltkit.finetune.records import Problem
+from eltkit.finetune.reward import Reward
 from eltkit.finetune.tuner import Tuner
 from eltkit.runs import Run
 from eltkit.sample import Sampling, prompt_tokens
@@ -22,19 +23,6 @@ from train_elt import Config, Model, Step, UserError
 
 STD_FLOOR = 1e-4
 SILENT_STEPS = 20  # steps without a difference in correctness inside any group, before a warning
-
-
-@dataclass(frozen=True)
-class Rollouts:
-    """How a step samples and learns."""
-
-    batch: int = 16  # prompts
-    group: int = 8  # responses to each
-    loops: int = 0  # passes through the looped layers; 0: L_MAX
-    temperature: float = 1.0
-    updates: int = 2  # on each set of rollouts; the first is on-policy, so only later ones can be clipped
-    clip: float = 0.2
-    kl_weight: float = 0.05
 
 
 def advantages(rewards: Tensor) -> Tensor:

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from eltkit.errors import require
 from eltkit.finetune.chats import ASSISTANT, Turn, chat_pairs, chat_prompt, read_turns
-from eltkit.finetune.reward import Problem
 from eltkit.recordfiles import Record, read_records
 
 Pair = tuple[str, str]
@@ -25,6 +25,13 @@ SUBJECT_FIELDS = "input", "context"
 MOST_EXAMPLE_CHARS = 250_000
 MOST_EXAMPLES = 10_000_000
 MOST_DATA_SIZE = 2_000_000_000  # in bytes of a file, and in characters of its examples, which are held in memory
+
+
+class Problem(NamedTuple):
+    place: str  # its file and line
+    prompt: str
+    answer: str  # empty where a verifier judges
+    record: dict[str, Any]
 
 
 def present(record: Record, names: Sequence[str]) -> list[str]:

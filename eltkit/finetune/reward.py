@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eltkit.finetune.batches import response_text
+from eltkit.finetune.options import ANY_FORMAT, PENALTY, ROLLOUT_TOKENS
+from eltkit.finetune.records import Problem
 from train_elt import Tokenizer, UserError, require
 
 Verifier = Callable[[str, dict[str, Any]], Any]  # (response, record) -> a bool, or a number from 0 to 1
@@ -23,13 +25,6 @@ REPEATED_GRAM = 5
 FREE_SHARE = 0.75  # of the token limit, which a response may use without penalty
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")  # such as 1,000, and not a list such as 45,50
 FINAL_MARK = "####"
-
-
-class Problem(NamedTuple):
-    place: str  # its file and line
-    prompt: str
-    answer: str  # empty where a verifier judges
-    record: dict[str, Any]
 
 
 class Mark(NamedTuple):
@@ -72,11 +67,11 @@ def excess_length(tokens: int, max_tokens: int) -> float:
 
 @dataclass(frozen=True)
 class Reward:
-    max_tokens: int = 64  # of a response, with the token that ends it
-    format: str = ".*"  # a regular expression for the whole response; its first group, if it has one, is the answer
+    max_tokens: int = ROLLOUT_TOKENS  # of a response, with the token that ends it
+    format: str = ANY_FORMAT  # a regular expression for the whole response; its first group, if any, is the answer
     verifier: Verifier | None = None
-    length_penalty: float = 0.1
-    repetition_penalty: float = 0.1
+    length_penalty: float = PENALTY
+    repetition_penalty: float = PENALTY
 
     def __post_init__(self) -> None:
         try:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from eltkit.finetune.options import require_at_most
 from eltkit.runs import Run, is_record
 from eltkit.runs.folder import read_run
 from train_elt import Config, check_cap, check_config, given_knobs, require
@@ -46,20 +47,6 @@ SETTABLE = {
     *("max_artifact_bytes", "max_model_bytes", "compressor"),
     *("quant_recipe", "matrix_bits", "embed_bits", "calibration_tokens"),
 }
-LIMITS = {
-    "--steps": 10_000_000,
-    "--epochs": 1_000_000,
-    "--batch": 65_536,
-    "--batch times --group": 65_536,
-    "--max-tokens": 65_536,
-    "--updates": 1000,
-    "--loops": 256,
-    "CALIBRATION_TOKENS": 2**26,
-}
-
-
-def require_at_most(name: str, size: float) -> None:
-    require(size <= LIMITS[name], f"{name} is {size:,}, and the limit is {LIMITS[name]:,}")
 
 
 def stored_options(folder: Path) -> dict[str, Any]:

@@ -1,0 +1,65 @@
+"""What `sft`, `grpo` and `eval` do, once their options are checked and their data is read."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+
+from eltkit.finetune.grpo import Reinforced
+from eltkit.finetune.options import Rollouts
+from eltkit.finetune.records import Pair, Problem
+from eltkit.finetune.reward import Reward, load_verifier, room_for_answers
+from eltkit.finetune.settings import SETTABLE, tuning_config
+from eltkit.finetune.sft import SFT_SETTABLE, Supervised
+from eltkit.runs import Run, open_run, parse_settings
+from train_elt import Config, require
+
+
+def config_of(args: argparse.Namespace, base: Run, settable: set[str], steps: int) -> Config:
+    require(int(os.environ.get("WORLD_SIZE", 1)) == 1, "fine-tuning uses one process: start it without torchrun")
+    return tuning_config(
+        base,
+        args.lr_scale,
+        parse_settings(args.set),
+        settable,
+        out_dir=str(args.out),
+        run_id=args.out.resolve().name,
+        resume=args.resume,
+        seed=args.seed,
+        iterations=steps,
+        train_batch_tokens=args.batch * base.cfg.train_seq_len,
+    )
+
+
+def reward_of(args: argparse.Namespace, problems: Sequence[Problem], runs: Sequence[Run]) -> Reward:
+    needed = (room_for_answers(run.tokenizer, problems) for run in runs)
+    max_tokens = args.max_tokens or max(args.usual_max_tokens, *needed)
+    return Reward(max_tokens, args.format, load_verifier(args.verifier) if args.verifier else None)
+
+
+def sft(args: argparse.Namespace, pairs: Sequence[Pair], held_out: Sequence[Pair], steps: int) -> None:
+    base = open_run(args.run)
+    cfg = config_of(args, base, SFT_SETTABLE, steps)
+    require(held_out or not cfg.val_loss_every, "VAL_LOSS_EVERY needs held-out pairs: give --val")
+    Supervised(base, cfg, pairs, args.batch, held_out).tune()
+
+
+def grpo(args: argparse.Namespace, problems: Sequence[Problem]) -> None:
+    base = open_run(args.run)
+    reward = reward_of(args, problems, [base])
+    require(args.loops <= 1 or base.cfg.l_max > 1, f"--loops {args.loops}: this model is flat, so it has one pass")
+    reward = dataclasses.replace(reward, length_penalty=args.length_penalty, repetition_penalty=args.repetition_penalty)
+    plan = Rollouts(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Rollouts)})
+    Reinforced(base, config_of(args, base, SETTABLE, args.steps), problems, reward, plan).tune()
+
+
+def evaluate(args: argparse.Namespace, problems: Sequence[Problem]) -> None:
+    from eltkit.finetune.accuracy import accuracy_table, marks_by_loops, show_table  # training needs no SciPy
+
+    runs = [open_run(path) for path in args.runs]
+    reward = reward_of(args, problems, runs)
+    table = accuracy_table([(str(opened.folder), marks_by_loops(opened, problems, reward)) for opened in runs])
+    print("\n".join(map(json.dumps, table)) if args.json else show_table(table))
