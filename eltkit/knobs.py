@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from eltkit.tables import table
-from train_elt import KNOBS, PRESETS, show
+from train_elt import KNOBS, PRESETS, SYNONYMS, show
 
 INTRODUCTION = """# Knobs
 
 Every setting is an environment variable. `PRESET` picks a table of defaults, and any variable overrides it. An empty
-variable counts as unset, or as an empty list. A value that cannot work is refused before step 1, and a variable that is
-nearly a knob gets a warning. `python train_elt.py --help` prints the same list.
-`python -m eltkit.knobs` prints this page.
+variable counts as unset, or as an empty list. A value that cannot work, or is beyond its limit, is refused before step 1.
+`python train_elt.py --help` prints the same list, and `python -m eltkit.knobs` prints this page.
 
 | preset | is |
 |---|---|
@@ -21,9 +20,11 @@ nearly a knob gets a warning. `python train_elt.py --help` prints the same list.
 | `elt` | the paper's model at the challenge's size: the whole stack looped, L from 1 to 4 |
 | `sp8192-ppm`, `domination-v2` | the recipes of parameter-golf #1850 and #958, scored validly |
 
-With no `PRESET`, a run takes `golf` on CUDA and `cpu` elsewhere if there is data (named, or under `data/datasets`), and
+With no `PRESET`, a run takes `golf` on CUDA and `cpu` elsewhere if there is data (`DATA_PATH`, or FineWeb), and
 otherwise `demo`. Without `DATA_PATH`, a preset takes the FineWeb variant of its `VOCAB_SIZE`. Without `TOKENIZER_PATH`,
-the tokenizer is the one inside `DATA_PATH`, or the challenge's for that variant."""
+the tokenizer is the one inside `DATA_PATH`, or the challenge's for that variant.
+
+A variable of the challenge's own scripts has the meaning that it has there, or gets a warning that it has no effect."""
 
 
 def code(value: object) -> str:
@@ -38,13 +39,16 @@ def row(name: str) -> list[str]:
             presets.setdefault(code(values[name]), []).append(preset)
     choices = ", ".join(map(code, field.metadata["choices"]))
     meaning = field.metadata["help"].replace("*", r"\*") + (f" ({choices})" if choices else "")
+    if 2**10 < field.metadata["high"] < 2**32:
+        meaning += f" (at most {field.metadata['high']:,})"
     others = "; ".join(f"{value} in {', '.join(names)}" for value, names in presets.items())
     return [f"`{name.upper()}`", code(field.default), meaning, others]
 
 
 def page() -> str:
     knobs = table(["knob", "default", "meaning", "presets that differ"], map(row, KNOBS), aligned=False)
-    return f"{INTRODUCTION}\n\n{knobs}\n"
+    synonyms = ", ".join(f"`{theirs}` for `{ours}`" for theirs, ours in SYNONYMS.items())
+    return f"{INTRODUCTION}\nThese are read as ours: {synonyms}.\n\n{knobs}\n"
 
 
 if __name__ == "__main__":
