@@ -25,6 +25,7 @@ COMMANDS = {
     "record": Command("records.record", "run a preset over several seeds and write the challenge's folder"),
     "verify": Command("records.verify", "audit a record"),
     "reproduce": Command("records.reproduce", "run a record again and compare"),
+    "sweep": Command("experiments.sweep", "run a grid of settings over seeds, and say which is better"),
     "compare": Command("experiments.compare", "statistics and a verdict for runs that exist"),
     "report": Command("report", "one HTML page, or TensorBoard events, for some runs"),
     "sample": Command("sample", "generate text at any depth"),
