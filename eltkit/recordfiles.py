@@ -45,13 +45,21 @@ class Record(NamedTuple):
     place: str  # such as "FILE, line 3", to open a message with
     fields: dict[str, Any]
 
+    def spelling(self, field: str) -> str | None:
+        """The name under which the record has a field. Spreadsheets' headers often differ in case."""
+        if field in self.fields:
+            return field
+        alike = [name for name in self.fields if name.lower() == field.lower()]
+        return alike[0] if len(alike) == 1 else None
+
     def text(self, field: str, option: str) -> str:
         """A field as text. `option` is the flag that names the field."""
-        if field not in self.fields:
+        name = self.spelling(field)
+        if name is None:
             names = ", ".join(map(repr, itertools.islice(self.fields, 30))) or "none"
             advice = f"name the right one with {option}"
             raise user_error(f"{self.place}: no field {field!r}; its fields are {names}: {advice}")
-        return value_text(self.fields[field], f"{self.place}: field {field!r}")
+        return value_text(self.fields[name], f"{self.place}: field {name!r}")
 
 
 def value_text(value: object, subject: str) -> str:
@@ -197,7 +205,9 @@ def csv_rows(path: Path, encoding: str) -> Iterator[tuple[str, list[str]]]:
     if first.strip() == f"sep={delimiter}":  # a hint for Excel
         first = "\n"
     csv.field_size_limit(MOST_RECORD_CHARS)
-    reader = csv.reader(itertools.chain([first], (line for _, line in lines)), delimiter=delimiter, strict=True)
+    is_spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")
+    all_lines = itertools.chain([first], (line for _, line in lines))
+    reader = csv.reader(all_lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     place = f"{path}, line {skipped + 1}"
     try:
         for row in reader:
@@ -205,6 +215,8 @@ def csv_rows(path: Path, encoding: str) -> Iterator[tuple[str, list[str]]]:
                 yield place, row
             place = f"{path}, line {skipped + reader.line_num + 1}"
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_long(place) from None
         raise user_error(f"{place}: broken CSV ({error}): a quote within a quoted cell is written twice") from None
 
 

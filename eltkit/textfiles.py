@@ -29,7 +29,7 @@ else:
     from backports import zstd
 
 BLOCK_BYTES = 1 << 16
-MOST_RECORD_CHARS = 100_000_000  # in one line or record. The longest books have a tenth of that
+MOST_RECORD_CHARS = 50_000_000  # in one line or record. The longest novels have a fifth of that
 
 
 def open_zstd(file: IO[bytes]) -> Any:

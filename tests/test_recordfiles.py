@@ -82,6 +82,7 @@ SAME = {
     "notepad.csv.txt": csv_text(),
     "excel.csv": csv_text(";").replace("\n", "\r\n").encode("utf-8-sig"),
     "hint.csv": "sep=;\n" + csv_text(";"),
+    "spaced.csv": csv_text(", "),
     "mac.csv": csv_text().replace("\n", "\r"),
     "padded.csv": "\n" + csv_text().replace("id,text", "id, text ,,") + ",,,\n\n",
     "joined.csv": csv_text() + "\ufeffid,text\n",
@@ -122,6 +123,11 @@ def test_numbers_stay_as_typed_and_are_still_numbers(tmp_path):
 def test_an_encoding_is_for_files_without_a_mark(tmp_path):
     for encoding in ("cp1252", "utf-8-sig", "utf-16"):
         assert texts_of(write(tmp_path, "a.csv", "text\ncafé €".encode(encoding)), encoding="cp1252") == ["café €"]
+
+
+def test_a_header_may_differ_in_case(tmp_path):
+    assert texts_of(write(tmp_path, "a.csv", "ID,Text\n1,a")) == ["a"]
+    assert texts_of(write(tmp_path, "a.csv", "Text,text\na,b")) == ["b"]
 
 
 def test_a_folder_saved_by_datasets(tmp_path):

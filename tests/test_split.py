@@ -38,75 +38,77 @@ RELATIVES = {
 }
 
 
-@pytest.fixture
-def divide(tmp_path):
+def divide(texts, val=(), share=0.3):
     """The training and validation documents, with the user's own `val` or with a share held out."""
-
-    def divided(texts, val=(), share=0.3):
-        with closing(Spool(tmp_path / "spool")) as spool:
-            for text in val:
-                spool.add(text, "val")
-            for text in texts:
-                spool.add(text)
-            index = duplicates.PassageIndex(spool, lambda _: None)
-            if val:
-                split.drop_overlap(spool, index)
-            else:
-                split.hold_out(spool, index, share * spool.text_bytes)
-            return set(spool.texts("train")), set(spool.texts("val"))
-
-    return divided
+    with closing(Spool(":memory:")) as spool:
+        for text in val:
+            spool.add(text, "val")
+        for text in texts:
+            spool.add(text)
+        index = duplicates.PassageIndex(spool, lambda _: None)
+        if val:
+            split.drop_overlap(spool, index)
+        else:
+            split.hold_out(spool, index, share * spool.text_bytes)
+        return set(spool.texts("train")), set(spool.texts("val"))
 
 
 @pytest.mark.parametrize("kind", RELATIVES)
-def test_relatives_land_on_one_side(divide, kind):
+def test_relatives_land_on_one_side(kind):
     families = [set(RELATIVES[kind](text)) for text in PAGES[:20]]
     train, val = divide(sorted(set().union(*families)))
     assert all(family <= train or family <= val for family in families)
     assert 5 <= sum(family <= val for family in families) <= 8
 
 
-def test_a_sparse_sample_finds_relatives_too(divide, monkeypatch):
+def test_a_sparse_sample_finds_relatives_too(monkeypatch):
     monkeypatch.setattr(duplicates, "sampling_step", lambda _: duplicates.MOST_SAMPLING_STEP)
     families = [{page(seed, 400), edited(page(seed, 400)), page(seed, 100)} for seed in range(20)]
     train, val = divide(sorted(set().union(*families)))
     assert val and all(family <= train or family <= val for family in families)
 
 
-def test_a_shared_footer_does_not_make_pages_relatives(divide):
+def test_a_shared_footer_does_not_make_pages_relatives():
     train, val = divide([f"{text} {page('footer', 50)}" for text in PAGES])
     assert 12 <= len(val) <= 13
 
 
-def test_a_page_with_very_many_near_copies_stays_in_training(divide):
+def test_a_page_with_very_many_near_copies_stays_in_training():
     train, val = divide([*PAGES, *(f"{page('copied')} {number}" for number in range(40))])
     assert val and val <= set(PAGES)
 
 
-def test_a_page_pieced_together_from_others_stays_in_training(divide):
+def test_a_large_family_is_held_out_only_if_there_are_no_small_ones():
+    books = [page(f"book {seed}", 500) for seed in range(4)]
+    chains = [{book[start : start + 200] for start in range(0, 2000, 100)} for book in books]
+    assert divide(sorted(set().union(*chains)))[1] in chains
+    assert divide(sorted(set(PAGES).union(*chains)))[1] <= set(PAGES)
+
+
+def test_a_page_pieced_together_from_others_stays_in_training():
     mosaics = [" ".join(text[start : start + 70] for text in PAGES[start // 70 :: 5]) for start in range(0, 350, 70)]
     train, val = divide([*PAGES, *mosaics], share=0.45)
     assert set(mosaics) <= train
 
 
-def test_one_long_document_does_not_swell_the_validation_split(divide):
+def test_one_long_document_does_not_swell_the_validation_split():
     train, val = divide([*PAGES, *(page(f"long {seed}", 1500) for seed in range(4))], share=0.02)
     assert val and val <= set(PAGES)
 
 
 @pytest.mark.parametrize("kind", RELATIVES)
 @pytest.mark.parametrize("side", [0, -1])
-def test_a_relative_of_the_users_validation_text_leaves_training(divide, kind, side):
+def test_a_relative_of_the_users_validation_text_leaves_training(kind, side):
     pair = RELATIVES[kind](page("held"))[:2]
     assert divide([*PAGES[:20], *pair], val=[pair[side]]) == (set(PAGES[:20]), {pair[side]})
 
 
-def test_very_many_near_copies_of_the_users_validation_text_leave_training(divide):
+def test_very_many_near_copies_of_the_users_validation_text_leave_training():
     train, _ = divide([*PAGES, *(f"{page('held')} {number}" for number in range(20))], val=[page("held")])
     assert train == set(PAGES)
 
 
-def test_the_sources_of_a_pieced_validation_text_leave_training(divide):
+def test_the_sources_of_a_pieced_validation_text_leave_training():
     train, _ = divide(PAGES, val=[" ".join(text[:90] for text in PAGES[:8])])
     assert train == set(PAGES[8:])
 

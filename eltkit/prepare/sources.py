@@ -76,7 +76,7 @@ class Finder:
         except user_error_class():  # settings with comments, or else a broken corpus, which must not go unnoticed
             opening = next(read_text(file, self.reader.encoding))
             return None if re.search(rf'(^|[",;\t]){re.escape(field)}([",;\t]|$)', opening, re.MULTILINE) else 0
-        return None if any(field in record.fields for record in records) else len(records)
+        return None if any(record.spelling(field) for record in records) else len(records)
 
 
 def total_bytes(files: Sequence[Path]) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from eltkit.errors import require
 from eltkit.prepare.duplicates import PassageIndex
 from eltkit.prepare.spool import Spool
@@ -9,18 +11,28 @@ from eltkit.prepare.spool import Spool
 MOST_SEEN_SHARE = 0.5  # of a validation document's passages, in all training documents together
 COPY_SHARE = 0.8  # documents that share this much are copies, however many there are
 TOLERANCE = 3  # whole documents may give this many times more validation text than is wanted, or less
+SMALL_FAMILY = 16  # documents. A larger one would make the validation split about one thing
+LARGEST_FAMILY = 1000
 TEMPLATE_ADVICE = "if they are meant to be alike, as text from a template is, give --allow-overlap"
 
 
-def family_of(first: int, spool: Spool, index: PassageIndex | None, room: float) -> tuple[set[int], bool]:
+class Room(NamedTuple):
+    """What a family may take up."""
+
+    documents: int
+    bytes: float
+
+
+def family_of(first: int, spool: Spool, index: PassageIndex | None, room: Room) -> tuple[set[int], bool]:
     """A document, its relatives and theirs, and whether they can be held out. The search ends once they cannot."""
     family = {first}
     waiting = [first]
     overlaps = []
+    size = 0
     while waiting:
         document = waiting.pop()
-        room -= spool.size(document)
-        if room < 0 or spool.split_of(document):
+        size += spool.size(document)
+        if size > room.bytes or len(family) > room.documents or spool.split_of(document):
             return family, False
         if index:
             overlaps.append(index.overlap(document))
@@ -31,13 +43,13 @@ def family_of(first: int, spool: Spool, index: PassageIndex | None, room: float)
     return family, all(share < MOST_SEEN_SHARE for share in seen_shares)
 
 
-def take_families(spool: Spool, index: PassageIndex | None, order: str, enough: float, most: float) -> int:
-    """Move families to the validation split until it has `enough` bytes, and never over `most`. Gives its bytes."""
+def take_families(spool: Spool, index: PassageIndex | None, order: str, enough: float, room: Room) -> int:
+    """Hold out families until the split has `enough` bytes, but never past the room. Gives its bytes."""
     held = spool.bytes_in("val")
     for document in spool.ids("train", order):
         if held >= enough:
             break
-        family, is_free = family_of(document, spool, index, most - held)
+        family, is_free = family_of(document, spool, index, Room(room.documents, room.bytes - held))
         spool.settle(family, "val" if is_free else "train")
         if is_free:
             held += sum(map(spool.size, family))
@@ -46,11 +58,11 @@ def take_families(spool: Spool, index: PassageIndex | None, order: str, enough: 
 
 
 def hold_out(spool: Spool, index: PassageIndex | None, wanted_bytes: float) -> None:
-    """Hold out whole families: at random among those that fit, and the smallest ones if too few do."""
+    """Hold out whole families: at random among the small ones, and larger ones only if those are too few."""
     half = spool.text_bytes / 2
     least = wanted_bytes / TOLERANCE
-    take_families(spool, index, "hash", wanted_bytes, min(TOLERANCE * wanted_bytes, half))
-    held = take_families(spool, index, "size, hash", least, half)
+    take_families(spool, index, "hash", wanted_bytes, Room(SMALL_FAMILY, min(TOLERANCE * wanted_bytes, half)))
+    held = take_families(spool, index, "size, hash", least, Room(LARGEST_FAMILY, half))
     require(
         held >= least,
         f"only {held:,} of {spool.text_bytes:,} bytes can be held out, as the distinct documents ({spool.documents:,}) "
