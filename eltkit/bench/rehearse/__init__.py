@@ -26,6 +26,7 @@ KNOBS = dict(
     PRESET="golf",
     ITERATIONS="60",  # enough for several steps of every kind
     MAX_WALLCLOCK_SECONDS="3600",  # so that a busy machine takes the same steps
+    KEEP_BEST="0",  # the challenge's text never repeats, so no step of its run stops for a check
     ORTHO_INIT="0",  # it takes seconds, and no value matters
 )
 

@@ -19,7 +19,7 @@ from eltkit.bench.gpu import CHALLENGE_TARGETS
 from eltkit.bench.rehearse.meter import Cost, around, counted
 from eltkit.bench.rehearse.projection import MixerSeconds, Targets, project, time_mixer
 from eltkit.bench.rehearse.report import REPORT
-from eltkit.bench.rehearse.scoring import HEADLINE, ScoringMeter, compiler_start_seconds
+from eltkit.bench.rehearse.scoring import HEADLINE, PROOF, ScoringMeter, compiler_start_seconds
 from eltkit.bench.rehearse.stand_ins import NullWorld, one_round, standing_in
 from eltkit.bench.rehearse.steps import StepMeter, kind_of, step_failures, step_figures
 from eltkit.bench.rehearse.work import annotate_kernels
@@ -55,9 +55,10 @@ class Rehearsal:
         with (
             standing_in(),
             around(train_elt, "prepare", self.prepare),
+            around(Pretrainer, "check_model", self.check_model),
             around(Pretrainer, "train", self.train),
             around(Pretrainer, "calibrate", self.calibrate),
-            around(train_elt, "export_model", self.export_model),
+            around(Pretrainer, "export", self.export),
             around(train_elt, "score_artifact", self.score_artifact),
             self.until_the_end,
             suppress(StepsDone),
@@ -79,6 +80,13 @@ class Rehearsal:
             self.until_the_end.enter_context(self.scoring.measuring())
         return self.cfg, self.corpus, hashes
 
+    def check_model(self, check_model: Function, *args: Any) -> None:
+        """Its kernels all run. Every difference that it looks for reads as zero, so it proves nothing."""
+        with self.world.alone():
+            check_model(*args)
+        self.report["check_peak_memory_mb"] = self.world.peak_memory_mb()
+        self.world.reset_peak_memory()
+
     def train(self, train: Function, *args: Any) -> None:
         meter = StepMeter(self.text)
 
@@ -88,7 +96,8 @@ class Rehearsal:
 
         with around(Pretrainer, "learn", begin_step), meter.open:
             train(*args)
-        logged = {row["step"] for row in read_runs(self.folder)[0].read_metrics().rows["step"]}
+        rows = read_runs(self.folder)[0].read_metrics().rows
+        logged = {row["step"] for event in ("step", "validation", "held_out") for row in rows[event]}
         self.report["steps"] = step_figures(meter.steps, logged)
         self.report["failures"] += step_failures(meter.steps, logged)
         self.report["train_peak_memory_mb"] = self.world.peak_memory_mb()
@@ -98,15 +107,15 @@ class Rehearsal:
             raise StepsDone
 
     def calibrate(self, calibrate: Function, *args: Any) -> Any:
-        torch.cuda.reset_peak_memory_stats()
+        self.world.reset_peak_memory()
         with counted(self.text) as counter:
             calibration = calibrate(*args)
         self.report["calibration"] = dict(counter.figures(), peak_memory_mb=self.world.peak_memory_mb())
         return calibration
 
-    def export_model(self, export_model: Function, *args: Any) -> bytes:
+    def export(self, export: Function, *args: Any) -> bytes:
         with self.world.alone():
-            blob = export_model(*args)
+            blob = export(*args)
         self.until_the_end.enter_context(self.scoring.measuring())
         return blob
 
@@ -119,6 +128,7 @@ class Rehearsal:
             "starting Python and torch": self.start_seconds,
             "loading the artifact": before.until_now().cpu_seconds - scoring.cpu_seconds,
             "compiling": scoring.compile_seconds,
+            PROOF: scoring.proof_seconds,
         }
         self.report["scoring"] = dict(
             cold_compile_cpu_seconds=scoring.compile_seconds, graphs=scoring.graphs, parts=scoring.figures

@@ -19,6 +19,7 @@ from eltkit.bench.rehearse.projection import Part, Targets
 from eltkit.bench.rehearse.stand_ins import NullWorld
 from train_elt import Mixer, Validation
 
+PROOF = "the proof of causality"
 ANYTIME = "the score at each L"
 NETWORK = "the network alone"
 HEADLINE = "the headline's network, with any test-time training"
@@ -41,6 +42,7 @@ class ScoringMeter:
         self.text = text
         self.world = world
         self.compile_seconds = 0.0
+        self.proof_seconds = 0.0  # it does not grow with the split, and it is bound by the host
         self.graphs = 0
         self.parts: dict[str, Part] = {}
         self.figures: dict[str, dict[str, Any]] = {}
@@ -56,6 +58,7 @@ class ScoringMeter:
         with (
             fresh_cache(),
             self.world.alone(),
+            around(train_elt, "prove_scoring", functools.partial(self.part, PROOF)),
             around(Validation, "anytime", functools.partial(self.part, ANYTIME)),
             around(Validation, "network", functools.partial(self.part, NETWORK)),
             around(train_elt, "headline_nats", functools.partial(self.part, HEADLINE)),
@@ -74,7 +77,7 @@ class ScoringMeter:
         """The mixer is left out of the cost, since it does not divide among ranks."""
         self.mixer_seconds.clear()
         self.world.traffic.clear()
-        torch.cuda.reset_peak_memory_stats()
+        self.world.reset_peak_memory()
         before = Cost.so_far()
         result = call()
         cost = before.until_now()
@@ -90,8 +93,11 @@ class ScoringMeter:
         warm = self.timed(call)[1] if cold.graphs else cold
         self.compile_seconds += cold.cpu_seconds - warm.cpu_seconds
         self.graphs += cold.graphs
-        if self.is_on_clock:
+        if name == PROOF:
+            self.proof_seconds = warm.cpu_seconds
+        elif self.is_on_clock:
             self.count(name + ", again" if name in self.parts else name, call, warm)
+        if self.is_on_clock:
             self.cpu_seconds += before.until_now().cpu_seconds
         self.is_in_part = False
         return result
