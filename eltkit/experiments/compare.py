@@ -18,7 +18,7 @@ from eltkit.experiments.comparison import MOST_KNOBS_SHOWN, Groups, compare_grou
 from eltkit.experiments.sweep_folder import is_sweep, read_groups
 from eltkit.runs import StoredRun, find_runs, read_runs
 from eltkit.runs.folder import LOG, RESULT, SUBMISSION, is_run
-from eltkit.runs.settings import as_words, differing_knobs, seed_groups, setting_of
+from eltkit.runs.settings import as_words, differing_knobs, names_by_place, seed_groups, setting_of
 
 
 class Argument(NamedTuple):
@@ -58,7 +58,7 @@ def load_runs(path: Path, depth: int) -> list[StoredRun]:
 
 
 def by_setting(runs: Sequence[StoredRun]) -> Iterator[tuple[str, list[StoredRun]]]:
-    """Groups are named by the knobs that differ if those are few and tell them apart, and else by their first run."""
+    """Groups are named by the knobs that differ if those are few and tell them apart, and else by their place."""
     groups = seed_groups(runs) or [[]]
     settings = [setting_of(group[0].figures) for group in groups if group]
     knobs = differing_knobs(settings)
@@ -66,7 +66,7 @@ def by_setting(runs: Sequence[StoredRun]) -> Iterator[tuple[str, list[StoredRun]
     if len(groups) == 1:
         names = [""]
     elif len(knobs) > MOST_KNOBS_SHOWN or "SCRIPT" in knobs or not all(names) or len(set(names)) < len(names):
-        names = [str(group[0].folder) for group in groups]
+        names = names_by_place([[str(run.folder) for run in group] for group in groups])
     yield from zip(names, groups, strict=True)
 
 

@@ -131,14 +131,19 @@ def write_table(out: Path, arms: Sequence[Arm], seeds: Sequence[int]) -> list[St
     runs = [run for _, _, run in places]
     label = ["arm"] if any(arm.label for arm in arms) else []
     varied = dict.fromkeys(name for arm in arms for name in arm.varied)
-    keys = [*score_keys(runs), *COSTS, "val_bytes"]
+    keys = [*score_keys(runs), *COSTS, "val_bytes", "val_split"]
     text = io.StringIO()
-    columns = ["seed", *label, *varied, "status", *keys, "val_split", "folder"]
+    columns = ["seed", *label, *varied, "status", *keys, "folder"]
     writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     for arm, seed, run in places:
-        row = {"seed": seed, "arm": arm.label, **arm.varied, "status": run.status}
-        row |= {"val_split": arm.knobs["VAL_SPLIT"], "folder": run.folder.relative_to(out)}
+        row = {
+            "seed": seed,
+            "arm": arm.label,
+            **arm.varied,
+            "status": run.status,
+            "folder": run.folder.relative_to(out),
+        }
         if run.status == "finished":
             row |= {key: run.get(key) for key in keys}
         writer.writerow(row)

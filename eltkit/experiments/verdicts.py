@@ -49,7 +49,9 @@ def verdicts(samples: Mapping[str, stats.Sample], metric: str) -> Iterator[str]:
     for name in names[1:]:
         yield verdict(samples, name, names[0], metric)
     if len(names) > 2 and is_score(metric):
-        best, second, *_ = sorted(names, key=lambda name: statistics.fmean(samples[name].values()))
-        yield f"{best} has the lowest {metric}, and {second} the next."
+        means = {name: statistics.fmean(samples[name].values()) for name in names}
+        best, second, *_ = sorted(names, key=means.__getitem__)
+        if means[best] < means[second]:
+            yield f"{best} has the lowest {metric}, and {second} the next."
         if names[0] not in (best, second):
             yield verdict(samples, best, second, metric)

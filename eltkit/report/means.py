@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import Any
 
 from eltkit.report.charts import finite
 from eltkit.report.history import History, seed_groups
+from eltkit.runs.settings import names_by_place
 
 
 def mean_of(values: Sequence[Any]) -> Any:
@@ -47,7 +47,5 @@ def mean_history(name: str, runs: Sequence[History]) -> History:
 
 def by_setting(runs: Sequence[History]) -> list[History]:
     groups = [[runs[number] for number in numbers] for numbers in seed_groups(runs)]
-    names = [os.path.commonpath([run.name for run in group]) for group in groups]
-    if not all(names) or len(set(names)) < len(names):  # the settings have no folders of their own
-        names = [f"{group[0].name} and its other seeds" if group[1:] else group[0].name for group in groups]
+    names = names_by_place([[run.name for run in group] for group in groups])
     return [mean_history(name, group) for name, group in zip(names, groups, strict=True)]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -79,3 +80,11 @@ def seed_groups(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
             parts[run.folder.parent if is_divided else None].append(run)
         groups += parts.values()
     return groups
+
+
+def names_by_place(groups: Sequence[Sequence[str]]) -> list[str]:
+    """For groups of runs' paths: the folder that holds each group, or its first run if groups share folders."""
+    names = [os.path.commonpath(group) for group in groups]
+    if all(names) and len(set(names)) == len(names):
+        return names
+    return [group[0] for group in groups]
