@@ -84,8 +84,8 @@ def test_distillation_does_not_move_the_teacher():
     "knobs, depth, codas, terms",
     [
         ({}, 0, [3], set()),
-        ({}, 2, [3, 1], {"student", "distill"}),
-        (dict(ilsd_floor_weight=1.0), 2, [3, 1, 1, 1], {"student", "distill", "entropy_floor"}),
+        ({}, 2, [3 + 1], {"student", "distill"}),
+        (dict(ilsd_floor_weight=1.0), 2, [3 + 1 + 1 + 1], {"student", "distill", "entropy_floor"}),
     ],
 )
 def test_the_student_shares_the_teachers_pass_and_a_term_at_zero_is_not_computed(

@@ -71,14 +71,13 @@ def test_orthogonalizing_keeps_singular_vectors_and_brings_values_near_one(coeff
 
 
 def test_a_zero_gradient_gives_a_zero_direction():
-    assert not new_optimizer(muon_row_normalize=True).directions(torch.zeros(2, 4, 8)).any()
+    assert not new_optimizer(muon_row_normalize=True).directions(torch.zeros(2, 4, 8), 2).any()
 
 
 def test_row_normalizing_makes_the_direction_blind_to_each_rows_scale():
     optimizer, stack = new_optimizer(muon_row_normalize=True), torch.randn(2, 4, 8)
-    assert_close(
-        optimizer.directions(stack * torch.logspace(-2, 2, 4)[:, None]), optimizer.directions(stack), atol=1e-4, rtol=0
-    )
+    scaled = stack * torch.logspace(-2, 2, 4)[:, None]
+    assert_close(optimizer.directions(scaled, 2), optimizer.directions(stack, 2), atol=1e-4, rtol=0)
 
 
 def test_all_but_matrices_move_as_under_torchs_adamw():
