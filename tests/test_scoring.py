@@ -115,6 +115,13 @@ def test_with_a_huge_rate_the_first_chunk_scores_as_without_ttt(optimizer):
     assert torch.equal(flat(model.parameters()), weights)
 
 
+def test_divided_spans_keep_the_chunks_and_a_whole_window():
+    whole = elt.Windows.plan(elt.load_config(dict(PRESET="golf", TTT_LORA_RANK="0")), 100_000)
+    divided = whole.divided(4)
+    assert [divided.first(4 * index) for index in range(6)] == [whole.first(index) for index in range(6)]
+    assert divided.span - divided.stride == whole.attention
+
+
 def test_ttt_that_diverges_is_an_error_and_not_a_score():
     with pytest.raises(elt.UserError, match="TTT_LR"):
         scorer(ttt_enabled=True, ppm_enabled=True, ttt_lr=1e38, ttt_epochs=3)(PATTERN)
