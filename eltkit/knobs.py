@@ -8,8 +8,8 @@ from train_elt import KNOBS, PRESETS, SYNONYMS, show
 INTRODUCTION = """# Knobs
 
 Every setting is an environment variable. `PRESET` picks a table of defaults, and any variable overrides it. An empty
-variable counts as unset, or as an empty list. A value that cannot work, or is beyond its limit, is refused before step 1.
-`python train_elt.py --help` prints the same list, and `python -m eltkit.knobs` prints this page.
+variable counts as unset, or as an empty list. A value that cannot work, or is beyond its limit, is refused
+before step 1. `python train_elt.py --help` prints the same list, and `python -m eltkit.knobs` this page.
 
 | preset | is |
 |---|---|
