@@ -1,7 +1,6 @@
 """What the tests of training share: a very small run, a clock that they control, and a quick compiler."""
 
 import contextlib
-import functools
 import json
 import signal
 import time
@@ -114,7 +113,7 @@ def quick_compiler():
     torch._dynamo.reset()
     elt.compiled.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+        patch.setattr(elt, "backend", "eager")
         try:
             yield
         finally:

@@ -300,3 +300,26 @@ def test_bfloat16_stays_bfloat16_and_close_to_float32():
     exact, model.dtype = logits(model, tokens), torch.bfloat16
     assert model(tokens).dtype == torch.bfloat16 and logits(model, tokens).dtype == torch.float32
     assert 0 < (logits(model, tokens) - exact).norm() / exact.norm() < 0.1
+
+
+def test_folding_scales_into_matrices_changes_no_output_and_no_gradient(monkeypatch):
+    model = random_model(**EVERY_PIECE | dict(lane_start=2)).requires_grad_(True)
+    tokens = torch.randint(20, (2, 9), generator=torch.Generator().manual_seed(0))
+    folded = []
+
+    def folding(module, inputs):
+        nodes = len(module.graph.nodes)
+        elt.fold_scales(module)
+        folded.append(len(module.graph.nodes) - nodes)  # a fold adds two nodes and removes one
+        return module
+
+    def outputs_and_gradients():
+        hidden = model(tokens)
+        return hidden, torch.autograd.grad(hidden.sin().mean(), list(model.parameters()), allow_unused=True)
+
+    expected = outputs_and_gradients()
+    model.compiles = True
+    with quick_compiler(), monkeypatch.context() as patch:
+        patch.setattr(elt, "backend", folding)
+        assert_close(outputs_and_gradients(), expected, atol=1e-4, rtol=1e-3)
+    assert max(folded) == 2  # attention's and the MLP's
