@@ -75,6 +75,12 @@ def payload_of(blob: bytes) -> bytes:
         raise user_error("the artifact is damaged: its payload cannot be decoded") from None
 
 
+def is_fingerprinted(blob: bytes) -> bool:
+    """An artifact of version 0.1.0 is not."""
+    payload = payload_of(blob)
+    return b" fingerprint=" in payload[: payload.find(b"\n")]
+
+
 def classes_of(shapes: Sequence[Sequence[int]], scales: bytes) -> np.ndarray:
     """For every weight, the class that its symbol is stored with. Each kind of scale lists every matrix in turn."""
     rows, columns = zip(*shapes, strict=True)

@@ -3,30 +3,40 @@
 A model looks back only through `Context.previous` and `Context.attend`, and calls them in the same order in every
 forward pass. So the nth call of a pass continues the nth call of the pass before, whichever layer, loop or piece of the
 model makes it, and nothing here needs to know those pieces. `Context.followers` depends on the tokens alone.
+
+An edited model may look back in some other way. So `open_cache` checks the cache against the full pass, and gives a
+model that fails a `Rereader`, which is slower and right for any causal model.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+import sys
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from train_elt import Context, Model, followers, rotary_tables
+from eltkit.scripts import script_of, with_own_base
+from train_elt import Context, Model
 
 MOST_REWOUND = 64  # positions that can always be taken back
 MOST_FED = 256  # positions in one pass, which bounds the attention's mask and scores
+TOLERANCE = 1e-3  # in a logit; float32 rounds by far less
+MOST_CHECKED = 2**33  # parameters times tokens, which is about a second
 
 
 @contextmanager
 def decoding(model: Model) -> Iterator[None]:
     """No gradients, and no compiler, which would build a graph for every length."""
-    saved, model.compiles, model.recomputes = (model.compiles, model.recomputes), False, False
+    saved = model.compiles, model.recomputes
+    model.compiles = model.recomputes = False
     try:
         with torch.inference_mode():
             yield
@@ -106,10 +116,11 @@ class Cache(Context):
 
     def place(self, tokens: Tensor, real: Tensor | None) -> None:
         """Work out the new positions' angles, documents and followers."""
+        script = script_of(self.model)
         shape, at, count = self.model.shape, self.length, tokens.size(1)
         # Attention depends on distances alone, so padded rows need no positions of their own.
         if not self.tables_from <= at <= self.tables_from + len(self.tables[0]) - count:
-            self.tables = rotary_tables(shape, torch.arange(at, at + count + MOST_FED, device=tokens.device))
+            self.tables = script.rotary_tables(shape, torch.arange(at, at + count + MOST_FED, device=tokens.device))
             self.tables_from = at
         self.cos, self.sin = (table.narrow(0, at - self.tables_from, count) for table in self.tables)
 
@@ -125,7 +136,8 @@ class Cache(Context):
         self.opens = self.opens_tape.write(opens, at, back)
         history = self.token_tape.write(tokens.where(real, -1), at, back)  # -1 is what lies before a row
         if shape.ngram_heads:
-            self.followers = followers(shape.ngram_heads, history, self.opens.cumsum(1), self.windows[0])[:, back:]
+            found = script.followers(shape.ngram_heads, history, self.opens.cumsum(1), self.windows[0])
+            self.followers = found[:, back:]
 
     def bias(self, window: int, q: Tensor) -> Tensor | None:
         count, back = q.size(1), min(window - 1, self.length)
@@ -146,3 +158,124 @@ class Cache(Context):
         k, v = (self.remember(x, min(window - 1, self.length)).transpose(1, 2) for x in (k, v))
         y = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, self.biases[short], enable_gqa=True)
         return y.transpose(1, 2)
+
+
+class Rereader:
+    """What a Cache does, by a full pass over all the text for each call."""
+
+    def __init__(self, model: Model, loops: int = 0, window: int = 0) -> None:
+        self.model = model
+        self.loops = loops or model.shape.l_max
+        self.window = window
+        self.tokens = torch.empty(0, 0)  # [B, length], with -1 for padding
+        self.length = 0
+        self.longest = math.inf  # of the rows that the model can read
+
+    def feed(self, tokens: Tensor, real: Tensor | None = None) -> Tensor:
+        """Rows with the same padding share a pass, and the model never sees that padding."""
+        count = tokens.size(1)
+        tokens = tokens if real is None else tokens.where(real, -1)
+        self.tokens = torch.cat([self.tokens, tokens], 1) if self.length else tokens
+        self.length += count
+        pads = (self.tokens < 0).sum(1).clamp(max=self.length - 1)
+        parts = []
+        for pad in pads.unique().tolist():
+            hidden = self.read(self.tokens[pads == pad, pad:].clamp(min=0), count)
+            parts.append(F.pad(hidden, (0, 0, count - hidden.size(1), 0)))
+        return torch.cat(parts)[pads.argsort(stable=True).argsort()]
+
+    def full_pass(self, rows: Tensor) -> Tensor:
+        return self.model(rows, self.loops, self.model.context(rows, self.window))
+
+    def read(self, rows: Tensor, count: int) -> Tensor:
+        """The output at the last `count` positions. Where a table of positions ends, the row itself slides."""
+        length = rows.size(1)
+        trained = self.model.shape.train_seq_len
+        if length <= self.longest:
+            try:
+                return self.full_pass(rows)[:, -count:]
+            except (IndexError, RuntimeError):
+                if length <= trained:
+                    raise
+                self.longest = trained
+        first = max(length - count, 0)
+        parts = [self.full_pass(rows[:, :trained])[:, first:]] if first < trained else []
+        for end in range(max(first, trained) + 1, length + 1):
+            parts.append(self.full_pass(rows[:, end - trained : end])[:, -1:])
+        return torch.cat(parts, 1)
+
+    def rewind(self, length: int) -> None:
+        self.tokens = self.tokens[:, :length]
+        self.length = length
+
+    def select(self, rows: Tensor) -> None:
+        self.tokens = self.tokens[rows]
+
+
+# ---- Choosing between them ----
+
+
+def own_cache(model: Model, loops: int = 0, window: int = 0) -> Cache:
+    """A Cache with the rest of the model's own Context, such as its `rotate`."""
+    return with_own_base(Cache, Context, script_of(model).Context)(model, loops, window)
+
+
+def trial_text(model: Model, length: int) -> Tensor:
+    """[1, length]: so few distinct tokens that n-grams repeat, in two documents."""
+    shape = model.shape
+    tokens = torch.randint(12, (1, length), generator=torch.Generator().manual_seed(0)) * 61 % shape.vocab_size
+    tokens[0, length // 8] = shape.bos_id % shape.vocab_size
+    return tokens.to(model.embed.weight.device)
+
+
+def agrees(expected: Tensor, attempt: Callable[[], Tensor]) -> bool:
+    try:
+        return attempt().allclose(expected, rtol=TOLERANCE, atol=TOLERANCE)
+    except Exception:  # an edit may ask its Context for anything
+        return False
+
+
+def cache_agrees(model: Model, length: int, padding: int) -> bool:
+    """On a prompt that is read at once, and then on some single tokens."""
+    tokens = trial_text(model, length)
+    padded = F.pad(tokens, (padding, 0))
+    real = F.pad(torch.ones_like(tokens), (padding, 0)).bool()
+    singles = 3
+    last = slice(-singles - 1, None)
+
+    def cached() -> Tensor:
+        cache = own_cache(model)
+        parts = [cache.feed(padded[:, :-singles], real[:, :-singles])]
+        parts += map(cache.feed, padded[:, -singles:].split(1, 1))
+        return model.logits(torch.cat(parts, 1)[:, last], tokens[:, last])
+
+    return agrees(model.logits(Rereader(model).feed(tokens)[:, last], tokens[:, last]), cached)
+
+
+VERDICTS: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()  # by model
+
+
+def can_cache(model: Model) -> bool:
+    """Whether the cache gives the logits of the full pass. Each model is checked once, in float32."""
+    if model not in VERDICTS:
+        affordable = MOST_CHECKED // sum(parameter.numel() for parameter in model.parameters())
+        length = max(min(model.shape.window + MOST_REWOUND, affordable), 32)
+        dtype, model.dtype = model.dtype, model.embed.weight.dtype
+        try:
+            with decoding(model):
+                VERDICTS[model] = cache_agrees(model, 12, padding=3) and cache_agrees(model, length, padding=0)
+        finally:
+            model.dtype = dtype
+    if not VERDICTS[model]:
+        note("the cache cannot serve this model, so each token takes a full pass over the text, which is slower")
+    return VERDICTS[model]
+
+
+@functools.cache
+def note(text: str) -> None:
+    """Said once in a process."""
+    print(f"note: {text}", file=sys.stderr)
+
+
+def open_cache(model: Model, loops: int = 0, window: int = 0) -> Cache | Rereader:
+    return (own_cache if can_cache(model) else Rereader)(model, loops, window)

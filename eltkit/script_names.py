@@ -4,20 +4,27 @@ tests/test_layout.py holds the kit to these lists, and the lists to what the kit
 """
 
 FOR_EVERY_JOB = {
-    "errors and files": "UserError require read_file write_file write_json compile_c",
-    "settings": "Shape Config KNOBS SYNONYMS PRESETS show given_knobs load_config check_config config_from_json",
+    "errors and files": "UserError require SCRIPT Log read_file write_file write_json compile_c",
+    "settings": "Shape Config KNOBS SYNONYMS PRESETS show config_from_json",
     "data": "find_tokenizer Tokenizer Speller train_tokenizer Corpus load_corpus",
-    "the model": "Model Context rotary_tables followers",
-    "the artifact": "load_model open_model layout_of calibrate check_cap",
-    "scoring": "Windows Learner Mixer",
+    "the model": "Model Context has_fingerprint",
+    "the artifact": "OtherModel read_prefix load_model layout_of",
+    "scoring": "Validation prove_scoring",
     "training": "World RunFolder Trainer Batch Step",
 }
+
+# What the kit asks of the script that defined a model. Runs keep their scripts, so a new name shuts out old runs.
+OF_A_RUNS_OWN_SCRIPT = """
+    SCRIPT UserError OtherModel has_fingerprint open_model load_model layout_of calibrate check_cap prove_scoring
+    KNOBS PRESETS given_knobs load_config check_config config_from_json Tokenizer
+    Context rotary_tables followers Windows Learner Mixer World RunFolder Trainer
+"""
 
 # A benchmark times or interrupts a part of the script, so it has to name that part.
 FOR_BENCHMARKS_ONLY = {
     "a run's phases": "main run prepare export_model score_artifact keep_freed_memory graphs_compiled",
-    "training": "parse_knob data_folder model_cap Stream Log Pretrainer Plan read_checkpoint",
-    "the model": "Linear new_model read_rows",
-    "scoring": "Validation for_scoring predictions",
-    "the mixer": "Proposal PROPOSALS TARGET_LOG_PROB network_evidence spread_score",
+    "training": "parse_knob load_config check_config data_folder model_cap Stream Pretrainer Plan read_checkpoint",
+    "the model": "Linear new_model read_rows calibrate",
+    "scoring": "Windows for_scoring predictions",
+    "the mixer": "Mixer Proposal PROPOSALS TARGET_LOG_PROB network_evidence spread_score",
 }

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -55,6 +56,13 @@ def script_names_used(tree):
     return names_within("train_elt", tree) | reached
 
 
+def names_asked_of_own_scripts(tree):
+    """Those of `script.NAME`, `run.script.NAME` and `script_of(model).NAME`."""
+    attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    asked = {node.attr for node in attributes if re.search(r"\bscript$|^script_of\(\w+\)$", ast.unparse(node.value))}
+    return {name for name in asked & set(vars(elt)) if not name.startswith("__")}
+
+
 def declared(groups):
     return {name for names in groups.values() for name in names.split()}
 
@@ -75,6 +83,11 @@ def test_the_kit_uses_exactly_the_declared_names_of_the_script():
     assert by_jobs == declared(script_names.FOR_EVERY_JOB)
     assert by_benchmarks - by_jobs == declared(script_names.FOR_BENCHMARKS_ONLY)
     assert by_jobs | by_benchmarks <= set(vars(elt))
+
+
+def test_the_kit_asks_a_runs_own_script_for_exactly_the_declared_names():
+    trees = [tree for path, tree in TREES.items() if part_of(path) not in ("bench", "experiments")]
+    assert set().union(*map(names_asked_of_own_scripts, trees)) == set(script_names.OF_A_RUNS_OWN_SCRIPT.split())
 
 
 def test_every_command_has_its_module():

@@ -56,10 +56,10 @@ def record(tmp_path_factory):
     """It is interrupted between its seeds, and a knob is left in the shell. Tests only read it."""
     root, run_seed = tmp_path_factory.mktemp("repository"), recorder.run_seed
 
-    def interrupt_second(script, work, data, knobs, ranks):
+    def interrupt_second(script, work, data, knobs, ranks, **options):
         if knobs["SEED"] == 3:
             raise KeyboardInterrupt
-        return run_seed(script, work, data, knobs, ranks)
+        return run_seed(script, work, data, knobs, ranks, **options)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from eltkit.cli import dispatch
-from eltkit.records import leaderboard
+from eltkit.records import leaderboard, reproduce
 from eltkit.runs import open_run
 from train_elt import UserError
 
@@ -19,6 +19,11 @@ pytestmark = pytest.mark.skipif(not FOLDERS, reason="this checkout has no record
 def test_the_record_verifies(folder):
     # Its own script scores it, so that a better mixer in train_elt.py does not fail the records before it.
     assert dispatch(["verify", str(folder), "--run-script"]) == 0
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=[folder.name for folder in FOLDERS])
+def test_the_record_can_be_reproduced_with_no_flag(folder):
+    assert reproduce.is_ours(folder), "add the SHA-256 of its train_gpt.py to RELEASED_SCRIPTS"
 
 
 def test_the_leaderboard_is_up_to_date():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
-from eltkit.runs import Run, open_run
+from eltkit.runs import Run, add_run_script, open_run
 from eltkit.tables import table
 from train_elt import Config, Log, Validation, World, check_config, for_scoring, keep_freed_memory, load_corpus, require
 
@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--lengths", type=int, nargs="+", default=[256, 2048], help="windows (default: 256 2048)")
     parser.add_argument("--stride", type=int, default=64, help="the classic stride (default: %(default)s)")
     parser.add_argument("--targets", type=int, default=50_000, help="targets scored (default: %(default)s; 0: all)")
+    add_run_script(parser)
 
 
 def scoring_config(opened: Run, args: argparse.Namespace) -> Config:
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     require(min(args.stride, *args.lengths) > 0 <= args.targets, "--stride, --lengths and --targets must be positive")
     require(args.stride <= min(args.lengths), f"--stride {args.stride} exceeds a window of --lengths: lower it")
     keep_freed_memory()
-    opened = open_run(args.run)
+    opened = open_run(args.run, args.run_script)
     cfg = scoring_config(opened, args)
     for length in args.lengths:
         check_config(dataclasses.replace(opened.cfg, eval_seq_len=length, eval_stride=args.stride))

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 import train_elt as elt
 from eltkit.codec.text import spell
-from eltkit.runs import open_run
+from eltkit.runs import add_run_script, open_run
 from eltkit.tables import table
 from train_elt import Config, Corpus, Mixer, Proposal, network_evidence, require
 
@@ -48,6 +48,7 @@ PARTS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("measure", nargs="?", choices=["gain", "speed", "random"], help="by default all three")
+    add_run_script(parser)
     parser.add_argument("--data", default="", help="a folder of shards; by default the built-in corpus")
     parser.add_argument("--tokenizer", default="", help="its tokenizer, if the folder does not hold it")
     parser.add_argument("--run", type=Path, help="gain: use this run's network, not GPT-2")
@@ -103,7 +104,7 @@ def gain(args: argparse.Namespace, corpus: Corpus) -> None:
     require(count and sizes[count - 1], f"--max-bytes {args.max_bytes} holds no whole document with text: raise it")
     documents, text_bytes = documents[:count], int(sizes[count - 1])
     if args.run:
-        opened, tokens = open_run(args.run), np.concatenate(documents)
+        opened, tokens = open_run(args.run, args.run_script), np.concatenate(documents)
         require(opened.tokenizer.sha256 == tokenizer.sha256, f"{args.run} has another tokenizer than the data")
         windows = elt.Windows.plan(opened.cfg, len(tokens) - 1)
         parts = elt.predictions(opened.model, opened.cfg, tokens, windows, range(len(windows)), opened.cfg.loops)

@@ -19,7 +19,10 @@ from torch import Tensor
 
 import train_elt as elt
 from eltkit.artifact import divide_bytes, read_contents
-from eltkit.runs import launch, parse_settings, stored_config
+from eltkit.runs import add_run_script, launch, parse_settings
+from eltkit.runs.folder import read_settings
+from eltkit.runs.model import other_model, script_for, sign_in_config
+from eltkit.scripts import Script, script_of
 from eltkit.tables import table
 
 # A fixed number of steps makes the same models on a fast machine and a slow one.
@@ -44,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=int, default=32768, help="validation tokens behind each KL divergence")
     parser.add_argument("--set", nargs="+", default=[], metavar="KNOB=VALUE", help="such as CALIBRATION_TOKENS=8192")
     parser.add_argument("--full-size", action="store_true", help="only time the export and load of the golf shape")
+    add_run_script(parser)
 
 
 def configured(cfg: elt.Config, settings: list[str]) -> elt.Config:
@@ -53,10 +57,10 @@ def configured(cfg: elt.Config, settings: list[str]) -> elt.Config:
     return cfg
 
 
-def float_model(folder: Path, tokenizer: elt.Tokenizer) -> elt.Model:
+def float_model(folder: Path, tokenizer: elt.Tokenizer, script: Script = elt) -> elt.Model:
     checkpoint = elt.read_checkpoint(folder)
     elt.require(checkpoint, f"{folder} holds no checkpoint, and so no float weights: name a training run's folder")
-    model = elt.Model(stored_config(folder)).requires_grad_(False)
+    model = script.Model(script.config_from_json(read_settings(folder))).requires_grad_(False)
     model.load_state_dict(checkpoint["optimizer"]["average"])
     model.use_tokenizer(tokenizer)
     return model
@@ -82,11 +86,12 @@ def divergence_nats(model: elt.Model, other: elt.Model, rows: Tensor) -> np.ndar
 
 
 def measure(blob: bytes, model: elt.Model, corpus: elt.Corpus, validation: tuple[Tensor, ...]) -> Measures:
-    loaded = elt.load_model(blob).to(model.embed.weight.device)
+    script = script_of(model)
+    loaded = script.load_model(blob).to(model.embed.weight.device)
     loaded.use_tokenizer(corpus.tokenizer)
     text_bytes = sum(corpus.tokenizer.byte_counts(row).sum() for rows in validation for row in rows.cpu().numpy())
     nats = np.sum([divergence_nats(model, loaded, rows) for rows in validation], 0)
-    contents = read_contents(blob, elt.layout_of(model))
+    contents = read_contents(blob, script.layout_of(model))
     sizes = divide_bytes(blob, contents)
     side_bytes = sum(sizes[name] for name in contents.section_bytes)
     entropy_bytes = max(sum(contents.entropy_bytes.values()), 1)
@@ -94,21 +99,25 @@ def measure(blob: bytes, model: elt.Model, corpus: elt.Corpus, validation: tuple
 
 
 def compare(folder: Path, args: argparse.Namespace, world: elt.World) -> None:
-    cfg = configured(stored_config(folder), args.set)
+    script = script_for(folder, args.run_script)
+    stored = script.config_from_json(read_settings(folder))
+    if sign := sign_in_config(script, folder, stored):
+        raise other_model(folder, sign, args.run_script)
+    cfg = configured(stored, args.set)
     corpus = elt.load_corpus(cfg)
-    model = float_model(folder, corpus.tokenizer).to(world.device)
+    model = float_model(folder, corpus.tokenizer, script).to(world.device)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     validation = batches(corpus.val, cfg, args.tokens, world.device)
     training = batches(corpus.train, cfg, cfg.calibration_tokens, world.device)
     recipes = [dataclasses.replace(cfg, quant_recipe=recipe) for recipe in ("rowwise", "fisher")]
-    calibrations = [elt.calibrate(model, training, recipe, world) for recipe in recipes]
+    calibrations = [script.calibrate(model, training, recipe, world) for recipe in recipes]
     print(f"\n{folder}: {parameters:,} parameters, L_MAX={cfg.l_max}, {cfg.calibration_tokens:,} calibration tokens\n")
     rows = []
     for bits in args.bits:
         cap = int(parameters * bits / 8)
         kl_bpb = {}
         for recipe, calibration in zip(recipes, calibrations, strict=True):
-            blob = elt.export_model(model, calibration, recipe, corpus.tokenizer.sha256, cap, world, elt.Log())
+            blob = script.export_model(model, calibration, recipe, corpus.tokenizer.sha256, cap, world, elt.Log())
             found = measure(blob, model, corpus, validation)
             kl_bpb[recipe.quant_recipe] = found.kl_bpb
             sizes = f"{len(blob):,}", f"{len(blob) / cap:.2%}", f"{found.side_bytes:,}", f"{found.over_entropy:.2%}"

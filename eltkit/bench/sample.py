@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from eltkit.kvcache import decoding
-from eltkit.runs import open_run
+from eltkit.runs import add_run_script, open_run
 from eltkit.sample import GREEDY, generate
 from eltkit.sample.speculative import speculate
 from eltkit.tables import table
@@ -112,12 +112,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--run", metavar="RUN", help="a finished run's model instead")
     parser.add_argument("--tokens", type=int, default=256, metavar="N", help="new tokens (default: 256)")
     parser.add_argument("--batch", type=int, default=8, metavar="N", help="prompts (default: 8)")
+    add_run_script(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     require(0 < args.tokens <= MOST_TOKENS, f"--tokens must be at least 1 and at most {MOST_TOKENS:,}")
     require(0 < args.batch <= MOST_ROWS, f"--batch must be at least 1 and at most {MOST_ROWS}")
-    model = open_run(args.run).model if args.run else random_model(args.preset)
+    model = open_run(args.run, args.run_script).model if args.run else random_model(args.preset)
     # The model writes its own prompts, which also pages in its weights.
     bos = [max(model.shape.bos_id, 0)]
     generator = torch.Generator().manual_seed(0)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from eltkit.outputs import staged_file
-from eltkit.runs import Run, open_run
+from eltkit.runs import Run, add_run_script, open_run
 from train_elt import UserError, require, write_file
 
 
@@ -16,6 +16,7 @@ def add_file_arguments(parser: argparse.ArgumentParser, source: str, target: str
     parser.add_argument("input", metavar="IN", type=Path, help=source)
     parser.add_argument("output", metavar="OUT", type=Path, help=target)
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    add_run_script(parser)
 
 
 def read_input(path: Path, most_bytes: int) -> bytes:
@@ -37,6 +38,6 @@ def convert_file(
     source = read_input(args.input, most_bytes)
     require(not (args.output.exists() and args.output.samefile(args.input)), "IN and OUT are the same file")
     with staged_file(args.output, args.force) as path:
-        result = convert(open_run(args.run), source, True)
+        result = convert(open_run(args.run, args.run_script), source, True)
         write_file(path, result)
     return len(source), len(result)

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from eltkit.codec.stepper import Stepper
+from eltkit.codec.stepper import open_stepper
 from eltkit.runs import Run
-from train_elt import Learner, Mixer, Windows, World, require
+from train_elt import require
 
 
 @contextmanager
@@ -35,18 +35,19 @@ def one_thread() -> Iterator[None]:
 def replay(run: Run, count: int, next_token: Callable[[np.ndarray], int], progress: bool = False) -> np.ndarray:
     """Score one document of `count` tokens as `headline_nats` does. `next_token` gets each distribution [V] in turn."""
     cfg = run.cfg
+    script = run.script
     tokens = np.full(count + 1, max(run.tokenizer.bos_id, 0))
     if not count:
         return tokens[1:]
-    windows = Windows.plan(cfg, count)
+    windows = script.Windows.plan(cfg, count)
     chunk = windows.chunk(cfg)
     model = run.model
     learner = None
     if cfg.ttt_of_all_weights and len(windows) > chunk:
         model = copy.deepcopy(model)  # the learner changes it
-        learner = Learner(model, cfg, World())
-    network = Stepper(model, cfg.loops, windows.attention, min(windows.span, count))
-    mixer = Mixer(cfg, run.tokenizer.pieces, run.tokenizer.bos_id, int(tokens[0]))
+        learner = script.Learner(model, cfg, script.World())
+    network = open_stepper(model, cfg.loops, windows.attention, min(windows.span, count))
+    mixer = script.Mixer(cfg, run.tokenizer.pieces, run.tokenizer.bos_id, int(tokens[0]))
     with tqdm(total=count, unit=" tokens", delay=2, leave=False, disable=None if progress else True) as bar:
         for span in range(len(windows)):
             first = windows.first(span)

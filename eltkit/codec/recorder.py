@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from eltkit.codec.kernels import ELEMENTWISE, KERNELS, OPERANDS, RANK, replayer
 
 Step = Callable[[int, int], object]  # takes the position and the depth
+DECISIONS = {"item", "tolist", "numpy", "nonzero", "unique", "__bool__", "__int__", "__float__", "__index__"}
 
 
 def tensors_in(values: Any) -> list[Tensor]:
@@ -106,6 +107,7 @@ class Recorder(TorchFunctionMode):
         inputs = storages([args, list(options.values())])
         in_place = name.endswith("_") and not name.endswith("__") or name == "__setitem__" or options.get("inplace")
         assert not in_place, f"{name} changes a tensor that the next step would read again"
+        assert name not in DECISIONS or inputs <= self.settled, f"{name} lets a token decide what is computed"
         outputs = tensors_in(result)
 
         def repeat(position: int, depth: int) -> None:

@@ -2,6 +2,7 @@
 
 A decompressor must take its tokens one at a time, and a small model then spends nearly all its time calling some
 hundreds of tiny operations. So one step of the model's own code is recorded, and replayed for each token.
+An edited model whose recording does not give its logits runs in torch instead.
 """
 
 from __future__ import annotations
@@ -12,9 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eltkit.codec.kernels import replayer
 from eltkit.codec.recorder import Recorder
-from eltkit.kvcache import Cache
-from train_elt import Context, Model, rotary_tables
+from eltkit.kvcache import agrees, can_cache, note, open_cache, own_cache, trial_text
+from eltkit.scripts import script_of, with_own_base
+from train_elt import Context, Model
+
+TRIAL_TOKENS = 32
 
 
 class Followers:
@@ -49,7 +54,7 @@ class RecordedContext(Context):
         self.tapes: list[Tensor] = []
         self.reach = 0  # how far back all the hooks together can carry anything
         self.followers = torch.zeros(1, 1, len(model.shape.ngram_heads), dtype=torch.int64)
-        tables = rotary_tables(model.shape, torch.arange(span))
+        tables = script_of(model).rotary_tables(model.shape, torch.arange(span))
         self.cos, self.sin = (table[:1].clone() for table in tables)
         for row, table in zip((self.cos, self.sin), tables, strict=True):
             recorder.emit("clone", row, table[:1], moves=[0, table.stride(0)])
@@ -100,7 +105,8 @@ class Stepper:
         self.span = span
         token = torch.zeros(1, 1, dtype=torch.int64)
         self.recorder = Recorder([*model.parameters(), *model.buffers()])
-        self.context = RecordedContext(self.recorder, model, window, span)
+        kind = with_own_base(RecordedContext, Context, script_of(model).Context)
+        self.context = kind(self.recorder, model, window, span)
         with self.recorder:
             self.logits = model.logits(model(token, loops, self.context), token)[0, 0]
         self.steps = list(self.recorder.steps())
@@ -126,7 +132,7 @@ class Stepper:
         for step in self.recorder.setup:
             step(0, 0)
         if count:
-            cache = Cache(self.model, self.loops, self.window)
+            cache = own_cache(self.model, self.loops, self.window)
             cache.feed(torch.from_numpy(prefix[-count:].astype(np.int64))[None])
             for ours, kept in zip(self.context.tapes, cache.hook_inputs(), strict=True):
                 ours[:, count + 1 - kept.size(1) : count + 1] = kept
@@ -143,3 +149,47 @@ class Stepper:
             step(self.position, depth)
         self.position += 1
         return self.logits.log_softmax(-1)
+
+
+class PlainStepper:
+    """What a Stepper does, by calling the model for each token."""
+
+    def __init__(self, model: Model, loops: int, window: int) -> None:
+        self.model = model
+        self.loops = loops
+        self.window = window
+
+    @torch.no_grad()
+    def restart(self, prefix: np.ndarray) -> None:
+        self.cache = open_cache(self.model, self.loops, self.window)
+        if len(prefix):
+            self.cache.feed(torch.from_numpy(prefix.astype(np.int64))[None])
+
+    @torch.no_grad()
+    def feed(self, token: int) -> Tensor:
+        tokens = torch.tensor([[token]])
+        return self.model.logits(self.cache.feed(tokens), tokens)[0, 0].log_softmax(-1)
+
+
+@torch.no_grad()
+def can_record(model: Model, loops: int, window: int) -> bool:
+    """Whether a recording gives the log-probabilities of the full pass."""
+    tokens = trial_text(model, TRIAL_TOKENS)
+    hidden = model(tokens, loops, model.context(tokens, window))
+    prefix = 2
+
+    def replayed() -> Tensor:
+        stepper = Stepper(model, loops, window, TRIAL_TOKENS)
+        stepper.restart(tokens[0, :prefix].numpy())
+        return torch.stack([stepper.feed(token) for token in tokens[0, prefix:].tolist()])
+
+    return agrees(model.logits(hidden, tokens)[0, prefix:].log_softmax(-1), replayed)
+
+
+def open_stepper(model: Model, loops: int, window: int, span: int) -> Stepper | PlainStepper:
+    if can_cache(model):
+        replayer()  # a missing compiler is an error, and no reason to compute other bits
+        if can_record(model, loops, window):
+            return Stepper(model, loops, window, span)
+        note("a step of this model cannot be recorded, so torch runs each, which is slower")
+    return PlainStepper(model, loops, window)

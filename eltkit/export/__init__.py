@@ -8,15 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+from torch import Tensor
 
 from eltkit.export.bundle import bundle
+from eltkit.export.check import check_folder
+from eltkit.kvcache import can_cache
 from eltkit.outputs import staged_folder
-from eltkit.runs import SCRIPT, Run, open_run
+from eltkit.runs import Run, add_run_script, open_run
 from eltkit.runs.folder import RESULT, read_run
 from eltkit.tables import table
-from train_elt import Tokenizer, UserError, require, write_file, write_json
+from train_elt import Model, Tokenizer, UserError, require, write_file, write_json
 
 HERE = Path(__file__).parent
+MODELING = HERE.parent / "scripts.py", HERE.parent / "kvcache.py", HERE / "modeling.py"
 # The model reads any length. A harness cuts a text at this one, and each part then starts with no context.
 LONGEST_TEXT = 32_768
 # A conversation as `elt finetune sft` lays it out. BOS is written as `eos_token`, its name within a text.
@@ -113,6 +117,7 @@ def settings(run: Run) -> dict[str, dict[str, Any]]:
         "auto_map": {"AutoConfig": "modeling_elt.EltConfig", "AutoModelForCausalLM": "modeling_elt.EltForCausalLM"},
         "dtype": "float32",
         "L": shape.l_max,
+        "rereads": not can_cache(run.model),
         "vocab_size": shape.vocab_size,
         "hidden_size": shape.model_dim,
         "max_position_embeddings": LONGEST_TEXT,
@@ -133,15 +138,22 @@ def settings(run: Run) -> dict[str, dict[str, Any]]:
     }
 
 
+def tensors_of(model: Model) -> dict[str, Tensor]:
+    """Copies, since the format holds no views, and an edit may give one tensor two names."""
+    parameters = model.named_parameters("model", remove_duplicate=False)
+    buffers = model.named_buffers("model", remove_duplicate=False)
+    return {name: tensor.contiguous().clone() for name, tensor in [*parameters, *buffers]}
+
+
 def export(run: Run, folder: Path) -> None:
     """Write the folder, which must be absent or empty."""
-    tensors = dict([*run.model.named_parameters("model"), *run.model.named_buffers("model")])
-    modeling = bundle([SCRIPT, HERE.parent / "kvcache.py", HERE / "modeling.py"], ["EltConfig", "EltForCausalLM"])
+    script = Path(run.script.__file__)
+    modeling = bundle([script, *MODELING], ["EltConfig", "EltForCausalLM", "rotary_tables", "followers"])
     files = {
-        "model.safetensors": safetensors.torch.save(tensors, {"format": "pt"}),
+        "model.safetensors": safetensors.torch.save(tensors_of(run.model), {"format": "pt"}),
         "tokenizer.model": run.tokenizer.proto,
         "modeling_elt.py": modeling.encode(),
-        "tokenization_elt.py": bundle([SCRIPT, HERE / "tokenization.py"], ["EltTokenizer"]).encode(),
+        "tokenization_elt.py": bundle([script, HERE / "tokenization.py"], ["EltTokenizer"]).encode(),
         "README.md": model_card(run).encode(),
     }
     with staged_folder(folder) as path:
@@ -149,13 +161,15 @@ def export(run: Run, folder: Path) -> None:
             write_file(path / name, data)
         for name, value in settings(run).items():
             write_json(path / name, value)
+        check_folder(path, run.model)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="the folder of a finished run")
     parser.add_argument("folder", metavar="DIR", type=Path, help="the folder to write, which must be absent or empty")
+    add_run_script(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    export(open_run(args.run), args.folder)
+    export(open_run(args.run, args.run_script), args.folder)
     print(f"wrote {args.folder}; its README.md shows how to load it")

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import ast
+import importlib.util
 import symtable
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+from eltkit.errors import require
 
 PROJECT = ("train_elt", "eltkit")
 
@@ -36,6 +40,10 @@ def definitions(tree: ast.Module, lines: list[str]) -> Iterator[tuple[str, str]]
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
             names = [part.id for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)]
             first = node.lineno
+        elif isinstance(node, (ast.Try, ast.If, ast.For, ast.With, ast.AugAssign)):  # such as an optional import
+            symbols = symtable.symtable(ast.unparse(node), "statement", "exec").get_symbols()
+            names = [symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()]
+            first = node.lineno
         else:
             continue
         yield from ((name, "\n".join(lines[first - 1 : node.end_lineno])) for name in names)
@@ -45,20 +53,27 @@ def bundle(paths: Sequence[Path], roots: Sequence[str]) -> str:
     """The source of `roots` and all that they use. A file may use those before it; the last lends its docstring."""
     imported: dict[str, str] = {}
     defined: list[tuple[str, str]] = []
+    meanings = defaultdict(set)  # for each name, where it is defined
     for path in paths:
-        source = path.read_text("utf-8")
+        source = importlib.util.decode_source(path.read_bytes())
         tree = ast.parse(source)
-        imported |= imports(tree)
-        defined += definitions(tree, source.split("\n"))
+        for name, statement in imports(tree):
+            imported[name] = statement
+            meanings[name].add("an import")
+        for name, text in definitions(tree, source.split("\n")):
+            defined.append((name, text))
+            meanings[name].add(path.name)
     needed = set()
     waiting = list(roots)
     while waiting:
         name = waiting.pop()
         if name not in needed:
             needed.add(name)
-            texts = [text for other, text in defined if other == name]
-            assert len(texts) + (name in imported) <= 1, f"{name} has two meanings, and a bundle has one namespace"
-            for text in texts:
+            places = " and in ".join(sorted(meanings[name]))
+            require(
+                len(meanings[name]) <= 1, f"the export is one file, and {name} has a meaning in {places}: rename it"
+            )
+            for text in (text for other, text in defined if other == name):
                 waiting += globals_read(symtable.symtable(text, name, "exec"))
     head = f'"""{ast.get_docstring(tree)}\n"""\n\nfrom __future__ import annotations\n\n'
     head += "\n".join(sorted(statement for name, statement in imported.items() if name in needed))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from eltkit.kvcache import Cache
+from eltkit.kvcache import Cache, Rereader
 from train_elt import Model, Shape
 
 # Transformers renamed `past_key_values` in the course of version 5.
@@ -27,12 +27,17 @@ RULED_OUT = -1e4  # a logit whose probability is 0, and which is finite in every
 
 
 class EltConfig(PreTrainedConfig):
-    """`shape` holds the fields of a Shape, and `L` is the number of passes where a call names none."""
+    """`shape` holds the fields of a Shape, and `L` is the number of passes where a call names none.
+
+    `rereads` is for an edited model that keys and values cannot serve: each new token then takes a full pass.
+    """
 
     model_type = "elt"
 
-    def __init__(self, shape: dict[str, Any] | None = None, L: int = 1, **kwargs: Any) -> None:
-        self.shape, self.L = shape or {}, L
+    def __init__(self, shape: dict[str, Any] | None = None, L: int = 1, rereads: bool = False, **kwargs: Any) -> None:
+        self.shape = shape or {}
+        self.L = L
+        self.rereads = rereads
         super().__init__(**kwargs)
 
 
@@ -46,6 +51,10 @@ class EltCache(Cache):
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.select(beam_idx)
+
+
+class EltRereader(Rereader, EltCache):
+    """A Rereader under the same names."""
 
 
 @dataclasses.dataclass
@@ -112,7 +121,8 @@ class EltForCausalLM(PreTrainedModel, GenerationMixin):
     def __init__(self, config: EltConfig) -> None:
         super().__init__(config)
         shape = Shape(**config.shape)
-        self.model = Model(shape)
+        with torch.device("cpu"):  # an edit may keep a tensor that is no buffer, and which no file would fill
+            self.model = Model(shape)
         if shape.canonical_pairs:  # the table is saved with the weights, so the model needs no tokenizer
             self.model.forbidden = torch.zeros(shape.vocab_size, shape.vocab_size, dtype=torch.bool)
         for module in self.model.modules():  # loading builds a model with no values, and fills only what was saved
@@ -192,7 +202,7 @@ class EltForCausalLM(PreTrainedModel, GenerationMixin):
         cache = past_key_values if cache is None else cache
         loops = self.passes(L, cache)
         if use_cache and cache is None:
-            cache = EltCache(self.model, loops)
+            cache = (EltRereader if self.config.rereads else EltCache)(self.model, loops)
         texts = find_texts(input_ids, attention_mask, kwargs.get("position_ids"), cache.length if cache else 0)
         kept = slice(-logits_to_keep, None)
         with self.own_precision():

@@ -10,6 +10,7 @@ from pathlib import Path
 from eltkit.arguments import add_number, at_least
 from eltkit.finetune.options import ANY_FORMAT, EVAL_TOKENS, LIMITS, PENALTY, ROLLOUT_TOKENS, Rollouts, require_at_most
 from eltkit.finetune.records import Problem, Reader
+from eltkit.runs import add_run_script
 from eltkit.textfiles import add_encoding
 
 
@@ -42,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         added = actions.add_parser(name, help=text, description=text)
         added.add_argument("--prompt-field", metavar="NAME", help="the field with the prompt (prompt, question, ...)")
         add_encoding(added)
+        add_run_script(added)
         added.set_defaults(work=work)
         return added
 

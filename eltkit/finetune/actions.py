@@ -15,7 +15,8 @@ from eltkit.finetune.reward import Reward, load_verifier, room_for_answers
 from eltkit.finetune.settings import SETTABLE, tuning_config
 from eltkit.finetune.sft import SFT_SETTABLE, Supervised
 from eltkit.runs import Run, open_run, parse_settings
-from train_elt import Config, require
+from eltkit.scripts import with_own_base
+from train_elt import Config, Trainer, require
 
 
 def config_of(args: argparse.Namespace, base: Run, settable: set[str], steps: int) -> Config:
@@ -41,25 +42,27 @@ def reward_of(args: argparse.Namespace, problems: Sequence[Problem], runs: Seque
 
 
 def sft(args: argparse.Namespace, pairs: Sequence[Pair], held_out: Sequence[Pair], steps: int) -> None:
-    base = open_run(args.run)
+    base = open_run(args.run, args.run_script)
     cfg = config_of(args, base, SFT_SETTABLE, steps)
     require(held_out or not cfg.val_loss_every, "VAL_LOSS_EVERY needs held-out pairs: give --val")
-    Supervised(base, cfg, pairs, args.batch, held_out).tune()
+    tuner = with_own_base(Supervised, Trainer, base.script.Trainer)
+    tuner(base, cfg, pairs, args.batch, held_out).tune()
 
 
 def grpo(args: argparse.Namespace, problems: Sequence[Problem]) -> None:
-    base = open_run(args.run)
+    base = open_run(args.run, args.run_script)
     reward = reward_of(args, problems, [base])
     require(args.loops <= 1 or base.cfg.l_max > 1, f"--loops {args.loops}: this model is flat, so it has one pass")
     reward = dataclasses.replace(reward, length_penalty=args.length_penalty, repetition_penalty=args.repetition_penalty)
     plan = Rollouts(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Rollouts)})
-    Reinforced(base, config_of(args, base, SETTABLE, args.steps), problems, reward, plan).tune()
+    tuner = with_own_base(Reinforced, Trainer, base.script.Trainer)
+    tuner(base, config_of(args, base, SETTABLE, args.steps), problems, reward, plan).tune()
 
 
 def evaluate(args: argparse.Namespace, problems: Sequence[Problem]) -> None:
     from eltkit.finetune.accuracy import accuracy_table, marks_by_loops, show_table  # training needs no SciPy
 
-    runs = [open_run(path) for path in args.runs]
+    runs = [open_run(path, args.run_script) for path in args.runs]
     reward = reward_of(args, problems, runs)
     table = accuracy_table([(str(opened.folder), marks_by_loops(opened, problems, reward)) for opened in runs])
     print("\n".join(map(json.dumps, table)) if args.json else show_table(table))

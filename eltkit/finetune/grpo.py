@@ -50,6 +50,7 @@ class Reinforced(Tuner):
         self.rollouts = plan
         self.silent_steps = 0
         self.prompts = [prompt_tokens(base.tokenizer, problem.prompt) for problem in problems]
+        self.model.eval()  # an edit's dropout would make the policy another than the one that was sampled
         self.reference = copy.deepcopy(self.model).requires_grad_(False)  # taken before any checkpoint is restored
 
     def notes(self) -> Iterator[str]:

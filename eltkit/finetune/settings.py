@@ -10,7 +10,7 @@ from typing import Any
 from eltkit.finetune.options import require_at_most
 from eltkit.runs import Run, is_record
 from eltkit.runs.folder import read_run
-from train_elt import Config, check_cap, check_config, given_knobs, require
+from train_elt import Config, require
 
 RATES = ("matrix_lr", "tied_embed_lr", "scalar_lr")
 DEFAULTS: dict[str, Any] = {
@@ -66,8 +66,8 @@ def tuning_config(base: Run, lr_scale: float, knobs: Mapping[str, str], settable
     for name in knobs:
         require(name.lower() in settable, f"{name} cannot be set in this fine-tuning; these can: {choices}")
     rates: dict[str, Any] = {name: rate * lr_scale for name, rate in pretraining_rates(base).items()}
-    cfg = dataclasses.replace(base.cfg, **(DEFAULTS | rates | fields | given_knobs(knobs)))
+    cfg = dataclasses.replace(base.cfg, **(DEFAULTS | rates | fields | base.script.given_knobs(knobs)))
     require_at_most("CALIBRATION_TOKENS", cfg.calibration_tokens)
-    check_config(cfg)
-    check_cap(cfg)
+    base.script.check_config(cfg)
+    base.script.check_cap(cfg)
     return cfg

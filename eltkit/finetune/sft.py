@@ -15,7 +15,7 @@ from eltkit.finetune.batches import Example, draw, response_log_probs, response_
 from eltkit.finetune.records import Pair
 from eltkit.finetune.settings import SETTABLE
 from eltkit.finetune.tuner import Tuner
-from eltkit.runs import Run, open_run
+from eltkit.runs import Run
 from eltkit.sample import prompt_tokens
 from train_elt import KNOBS, Batch, Config, Model, Step, Tokenizer, require
 
@@ -164,5 +164,6 @@ class Supervised(Tuner):
     def write_model(self) -> None:
         super().write_model()
         if self.held_out:  # rounding to the cap costs something, and this is the model that the user gets
-            loss, bpb = self.score(open_run(self.folder.path).model.to(self.world.device))
+            model = self.base.script.open_model(self.folder.read("model.elt"), self.cfg, self.tokenizer)
+            loss, bpb = self.score(model.to(self.world.device))
             self.log(f"model.elt val_loss:{loss:.4f} val_bpb:{bpb:.4f}")

@@ -19,7 +19,8 @@ from torch import Tensor
 from eltkit.finetune.batches import Batch, Example, batches, respond
 from eltkit.finetune.settings import pretraining_rates, stored_options
 from eltkit.runs import Run
-from train_elt import Config, RunFolder, Trainer, World, calibrate, layout_of, require
+from eltkit.scripts import with_own_base
+from train_elt import Config, RunFolder, Trainer, require
 
 FREE_TEXT_TOKENS = 256  # in a row of the text that the starting model writes for calibration
 
@@ -58,7 +59,9 @@ class Tuner(Trainer):
 
     def __init__(self, base: Run, cfg: Config, method: str, data: object, **options: Any) -> None:
         """`data` and `options` are, as JSON, all that decides the weights besides the knobs."""
-        super().__init__(cfg, TuningFolder(Path(cfg.out_dir), World.join({})), base.tokenizer)
+        script = base.script
+        folder = with_own_base(TuningFolder, RunFolder, script.RunFolder)  # which keeps that script
+        super().__init__(cfg, folder(Path(cfg.out_dir), script.World.join({})), base.tokenizer)
         self.base = base
         self.options: dict[str, Any] = {
             "method": method,
@@ -108,14 +111,15 @@ class Tuner(Trainer):
 
     def write_model(self) -> None:
         started = self.world.now()
-        calibration = calibrate(self.optimizer.average, self.calibration_batches(), self.cfg, self.world)
+        script = self.base.script
+        calibration = script.calibrate(self.optimizer.average, self.calibration_batches(), self.cfg, self.world)
         artifact = self.export(calibration)
         figures = {
             "steps": self.schedule.steps,
             "train_seconds": self.schedule.seconds,
             "bytes_model": len(artifact),
             "export_seconds": self.world.now() - started,
-            **layout_of(self.model),
+            **script.layout_of(self.model),
         }
         self.folder.write_json("training.json", figures)
         self.folder.write("model.elt", artifact)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from eltkit.artifact import Layout
+from eltkit.artifact import Layout, read_contents
 from eltkit.records import data
 from eltkit.records.findings import FAIL, Finding, guarded, judge, logged, read_bytes, read_text, rounds_to, within
 from eltkit.records.pages import artifact_run, figure_lines, validation_text
@@ -23,7 +23,7 @@ from eltkit.records.submission import (
     sha256,
 )
 from eltkit.runs.folder import LOG, MODEL, SCHEDULE, TOKENIZER, Submission, name_in_record
-from train_elt import config_from_json, layout_of, load_model, require
+from train_elt import Model, OtherModel, config_from_json, layout_of, load_model, require
 
 # Where a log prints each figure of a seed. Wherever it does, the two must agree.
 LOGGED = {
@@ -164,27 +164,46 @@ def sizes_in(layout: Layout) -> list[Any]:
     return [*layout["matrices"].values(), layout["small_parameters"]]
 
 
+def model_problems(submission: Submission, model: Model) -> Iterator[str]:
+    config = submission["config"]
+    stated = artifact_run(submission)["parameters"]
+    if stated != (parameters := sum(parameter.numel() for parameter in model.parameters())):
+        yield f"parameters is {stated}, and {parameters} on disk"
+    if "layout" in submission and sizes_in(submission["layout"]) != sizes_in(layout_of(model)):
+        yield "its layout is not that of the model on disk"
+    claimed = vars(config_from_json(config))
+    for name, value in vars(model.shape).items():
+        if name in config and claimed[name] != value:  # a knob may be newer than the record
+            yield f"{name.upper()} is {config[name]}, and {value} on disk"
+
+
+def layout_problems(submission: Submission, blob: bytes) -> Iterator[str]:
+    """What can be held against a model that only the record's own script builds."""
+    if layout := submission.get("layout"):
+        read_contents(blob, layout)
+        stated = artifact_run(submission)["parameters"]
+        if stated != (parameters := sum(map(math.prod, layout["matrices"].values())) + layout["small_parameters"]):
+            yield f"parameters is {stated}, and {parameters} on disk"
+
+
 def check_artifact(record: Path, submission: Submission) -> Iterator[Finding]:
     seed = submission["artifact_seed"]
     run = artifact_run(submission)
-    config = submission["config"]
     tokenizer = run["hashes"]["tokenizer"]
     size = (record / MODEL).stat().st_size
     require(size == run["bytes_model"], f"bytes_model is {run['bytes_model']}, and {size} on disk")
     blob = (record / MODEL).read_bytes()
-    model = load_model(blob, tokenizer)
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    figures = {"model_sha256": sha256(blob), "parameters": parameters}
-    problems = [f"{name} is {run[name]}, and {value} on disk" for name, value in figures.items() if run[name] != value]
-    if "layout" in submission and sizes_in(submission["layout"]) != sizes_in(layout_of(model)):
-        problems.append("its layout is not that of the model on disk")
-    claimed = vars(config_from_json(config))
-    for name, value in vars(model.shape).items():
-        if name in config and claimed[name] != value:  # a knob may be newer than the record
-            problems.append(f"{name.upper()} is {config[name]}, and {value} on disk")
+    try:
+        problems = list(model_problems(submission, load_model(blob, tokenizer)))
+        state = "loads"
+    except OtherModel:
+        problems = list(layout_problems(submission, blob))
+        state = "intact; its model is not the installed script's"
+    if run["model_sha256"] != sha256(blob):
+        problems.append(f"model_sha256 is {run['model_sha256']}, and {sha256(blob)} on disk")
     if not tokenizer.startswith(data.CHALLENGE_TOKENIZERS) and sha256(read_bytes(record / TOKENIZER)) != tokenizer:
         problems.append(f"{TOKENIZER} is not the recorded file")
-    yield judge("artifact", problems, f"{MODEL} is seed {seed}'s, {len(blob):,} bytes, and loads")
+    yield judge("artifact", problems, f"{MODEL} is seed {seed}'s, {len(blob):,} bytes, and {state}")
 
 
 def check_limits(record: Path, submission: Submission) -> Iterator[Finding]:

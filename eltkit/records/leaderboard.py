@@ -21,7 +21,7 @@ def records_in(folder: Path) -> dict[str, Submission]:
     return {name: submission for name, submission in found.items() if FORMAT_KEY in submission}
 
 
-def leaderboard(folder: Path, left_out: Collection[str] = ()) -> str:
+def leaderboard(folder: Path, left_out: Collection[str] = (), unproved: Collection[str] = ()) -> str:
     """One table for each track and validation text, since scores compare only within those."""
 
     def contest(submission: Submission) -> tuple[int, int, str]:
@@ -30,6 +30,7 @@ def leaderboard(folder: Path, left_out: Collection[str] = ()) -> str:
 
     ours = [{**each, "folder": name} for name, each in records_in(folder).items() if name not in left_out]
     ours.sort(key=lambda each: (contest(each), each["val_bpb"]))
+    ranked = [each for each in ours if each["folder"] not in unproved]
     paragraphs = [
         GENERATED,
         "# Records",
@@ -37,27 +38,34 @@ def leaderboard(folder: Path, left_out: Collection[str] = ()) -> str:
         "model. Bytes and times are those of the worst seed. `elt verify FOLDER` audits a record.",
     ]
     header = "record", "val_bpb", "network alone", "seeds", "bytes", "training", "scoring", "hardware", "date"
-    for (track, size, text), entries in itertools.groupby(ours, contest):
+    for (track, size, text), entries in itertools.groupby(ranked, contest):
         paragraphs += [f"## Track `{list(TRACKS)[track]}`", f"Scored on {text} ({size:,} bytes)."]
         paragraphs.append(table(header, map(leaderboard_row, entries), aligned=False))
+    if unproved:
+        why = "These are edited models of version 0.1.0, which proved no model causal. Record them again to rank them."
+        links = (f"- {link(each)}" for each in ours if each["folder"] in unproved)
+        paragraphs += ["## Not ranked", why, "\n".join(links)]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def link(entry: Submission) -> str:
+    return f"[{plain(entry['name'])}]({quote(entry['folder'])}/{README})"
 
 
 def leaderboard_row(entry: Submission) -> list[Any]:
     runs = entry["seed_results"].values()
     times = [f"{max(run[key] for run in runs):.1f}s" for key in ("train_seconds", "eval_seconds")]
-    link = f"[{plain(entry['name'])}]({quote(entry['folder'])}/{README})"
     network = f"{sum(run['nn_bpb'] for run in runs) / len(runs):.4f}"
     size = f"{entry['bytes_total']:,}"
-    return [link, score(entry), network, len(runs), size, *times, plain(entry["hardware"]), plain(entry["date"])]
+    return [link(entry), score(entry), network, len(runs), size, *times, plain(entry["hardware"]), plain(entry["date"])]
 
 
 def has_leaderboard(folder: Path) -> bool:
     return (folder / README).is_file() and (folder / README).read_bytes().startswith(GENERATED.encode())
 
 
-def write_leaderboard(folder: Path, left_out: Collection[str] = ()) -> None:
+def write_leaderboard(folder: Path, left_out: Collection[str] = (), unproved: Collection[str] = ()) -> None:
     require(folder.is_dir(), f"{folder} is no folder of records")
     ours = has_leaderboard(folder) or not (folder / README).exists()
     require(ours, f"{folder / README} is not a generated leaderboard, so it is left as it is: move it away")
-    write_file(folder / README, leaderboard(folder, left_out).encode())
+    write_file(folder / README, leaderboard(folder, left_out, unproved).encode())

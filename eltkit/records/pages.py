@@ -203,6 +203,8 @@ def readme(submission: Submission, place: str) -> str:
         "## Check it",
         "Run these from the root of the elt-golf repository, after `make setup` and `. .venv/bin/activate`.",
         *checking(submission, shlex.quote(place)),
+        "Where the installed script is another, `elt verify` and `elt reproduce` may ask for `--run-script`, "
+        "which runs this folder's code.",
         "## Files",
         file_table(submission),
     ]

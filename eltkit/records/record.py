@@ -3,6 +3,7 @@
     elt record demo
     elt record golf --ranks 8 --out records/my-idea --author "My Name" --github-id me
     elt record cpu DATA_PATH=data/mine MATRIX_LR=0.02 --seeds 1,2,3
+    elt record cpu SCRIPT=mine.py SWIGLU=1 --out records/swiglu
 
 After an interruption, the same command goes on from where it stopped.
 """
@@ -13,7 +14,7 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,12 @@ from eltkit.outputs import staged_folder
 from eltkit.records import leaderboard, pages
 from eltkit.records import submission as sub
 from eltkit.records.audit import LOGGED, audit, failures
+from eltkit.records.causality import was_never_proved
 from eltkit.records.data import CHALLENGE_TOKENIZERS, Data, check_ranks, run_seed
 from eltkit.records.pack import pack
 from eltkit.records.submission import sha256
 from eltkit.records.verify import report
-from eltkit.runs import SCRIPT, knob_variables, parse_settings
+from eltkit.runs import knob_variables, parse_settings
 from eltkit.runs.folder import (
     FORMAT,
     FORMAT_KEY,
@@ -42,7 +44,9 @@ from eltkit.runs.folder import (
     read_run,
     read_submission,
 )
-from train_elt import PRESETS, Config, check_config, load_config, require, write_file, write_json
+from eltkit.runs.script import chosen_script
+from eltkit.scripts import Script, load_script, require_drivable
+from train_elt import PRESETS, Config, require, write_file, write_json
 
 PROJECT = "elt-golf"
 RECORDS = Path("records")
@@ -63,16 +67,30 @@ USUAL_SEEDS = 3
 DEFAULT_TRACKS = {"cpu": "cpu", "demo": "demo", "tiny": "open"}
 
 
-def checked_config(args: argparse.Namespace, settings: Mapping[str, str]) -> Config:
+def script_and_settings(words: Iterable[str]) -> tuple[Script, dict[str, str]]:
+    """The script that SCRIPT=FILE names, by default the installed one, and the other words as its knobs."""
+    given = {word.partition("=")[0].upper(): word for word in words}
+    path = chosen_script(given.pop("SCRIPT", "").partition("=")[2])
+    script = load_script(path)
+    require_drivable(script, path)
+    added = {name.upper() for name in script.KNOBS} - knob_variables().keys()
+    own = {name: word.partition("=")[2] for name, word in given.items() if name in added and "=" in word}
+    settings = parse_settings(word for name, word in given.items() if name not in own) | own
+    for name in settings:
+        require(name.lower() in script.KNOBS, f"{name} is no knob of {path}")
+    return script, settings
+
+
+def checked_config(args: argparse.Namespace, script: Script, settings: Mapping[str, str]) -> Config:
     """Refuse now what would otherwise be refused after every seed has run."""
-    require(args.preset, f"name a preset: {', '.join(PRESETS)}")
+    require(args.preset, f"name a preset: {', '.join(script.PRESETS)}")
     check_ranks(args.ranks)
     fixed = ", ".join(sorted(OWN_KNOBS & set(settings)))
     why = "it trains each of --seeds from the start and scores the whole split"
     require(not fixed, f"a record cannot set {fixed}: {why}")
     require(not os.path.lexists(args.out), f"{args.out} exists: name another --out, or delete it to write it again")
-    cfg = load_config({**settings, "PRESET": args.preset})
-    check_config(cfg)
+    cfg = script.load_config({**settings, "PRESET": args.preset})
+    script.check_config(cfg)
     own_limits = sub.configured_limits(vars(cfg))
     for name in "bytes_total", "bytes_model", "train_seconds":  # no knob limits the time of scoring
         limit = getattr(sub.TRACKS[args.track], name)
@@ -81,8 +99,9 @@ def checked_config(args: argparse.Namespace, settings: Mapping[str, str]) -> Con
     return cfg
 
 
-def warnings(args: argparse.Namespace, settings: Mapping[str, str]) -> Iterator[str]:
-    for name, knob in sorted(knob_variables().items()):
+def warnings(args: argparse.Namespace, script: Script, settings: Mapping[str, str]) -> Iterator[str]:
+    variables = {name.upper(): name.upper() for name in script.KNOBS} | knob_variables()
+    for name, knob in sorted(variables.items()):
         if name in os.environ and knob not in settings:
             yield f"the shell's {name} is ignored; a record takes only the settings after its preset"
     if args.track != sub.CHALLENGE:
@@ -138,13 +157,18 @@ def write_record(out: Path, work: Path, submission: Mapping[str, Any]) -> None:
 def update_leaderboard(folder: Path) -> None:
     records = leaderboard.records_in(folder)
     failing = [name for name, submission in records.items() if failures(folder / name, submission)]
-    leaderboard.write_leaderboard(folder, failing)
+    unproved = [name for name in records if name not in failing and was_never_proved(folder / name)]
+    leaderboard.write_leaderboard(folder, failing, unproved)
     for name in failing:
         print(f"warning: {folder / name} fails `elt verify`, so it is not ranked", file=sys.stderr)
+    for name in unproved:
+        print(f"warning: {folder / name} was never proved causal, so it is listed and not ranked", file=sys.stderr)
     print(f"updated {folder / sub.README}")
 
 
-def run_seeds(args: argparse.Namespace, settings: Mapping[str, str], work: Path, data: Data) -> Iterator[Row]:
+def run_seeds(
+    args: argparse.Namespace, script: Script, settings: Mapping[str, str], work: Path, data: Data
+) -> Iterator[Row]:
     """Each seed's result. One that has finished before is not started again."""
     for number, seed in enumerate(args.seeds, 1):
         print(f"\nseed {seed} ({number} of {len(args.seeds)})", flush=True)
@@ -153,17 +177,17 @@ def run_seeds(args: argparse.Namespace, settings: Mapping[str, str], work: Path,
             yield earlier.figures
         else:
             knobs = {**settings, "PRESET": args.preset, "SEED": seed}
-            yield run_seed(work / sub.PACKED, work, data, knobs, args.ranks)
+            yield run_seed(work / sub.PACKED, work, data, knobs, args.ranks, other_knobs=script.KNOBS)
 
 
 def record(args: argparse.Namespace) -> None:
-    given = parse_settings(args.settings)
-    data = Data.open(checked_config(args, given))
-    for warning in warnings(args, given):
+    script, given = script_and_settings(args.settings)
+    data = Data.open(checked_config(args, script, given))
+    for warning in warnings(args, script, given):
         print(f"warning: {warning}", file=sys.stderr)
     settings = {name: value for name, value in given.items() if name not in PATH_KNOBS}
     data_hashes = data.corpus.hashes()
-    source = SCRIPT.read_bytes()
+    source = script.SCRIPT
     scripts = {sub.PACKED: pack(source), sub.SOURCE: source}
     script_hashes = {name: sha256(content) for name, content in scripts.items()}
 
@@ -178,7 +202,7 @@ def record(args: argparse.Namespace) -> None:
     print(f"The runs are in {work}, and the same command resumes them.")
 
     results = {}
-    for seed, result in zip(args.seeds, run_seeds(args, settings, work, data), strict=True):
+    for seed, result in zip(args.seeds, run_seeds(args, script, settings, work, data), strict=True):
         require(result["hashes"] == data_hashes, "the data changed while the record ran")
         results[str(seed)] = result
     plan = {"preset": args.preset, "settings": settings, "data": data.describe(), "sha256": script_hashes}
@@ -189,7 +213,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add("preset", nargs="?", help=", ".join(PRESETS))
-    add("settings", nargs="*", metavar="KNOB=VALUE", help="changes to the preset; the shell's variables are ignored")
+    add("settings", nargs="*", metavar="KNOB=VALUE", help="changes to the preset. SCRIPT=FILE names an edited script")
     add_seeds(parser, "1337,42,7", "the first one's artifact is kept")
     add("--ranks", type=int, default=1, help="processes on this machine, one for each GPU (default: 1)")
     add("--out", type=Path, help="the record's folder, which must not exist (default: records/PRESET)")

@@ -1,10 +1,14 @@
-"""Train one seed of a record again, on its recorded schedule, and compare. This runs the record's own train_gpt.py.
+"""Train one seed of a record again, on its recorded schedule, and compare.
+
+This takes the record's own train_gpt.py, so it needs --run-script unless that is a script of this project, unchanged.
 
 On the record's hardware and versions the artifact must be the same, byte for byte. Elsewhere the score must be within
 three standard deviations of the record's seeds.
 """
 
 import argparse
+import shlex
+import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,12 +16,28 @@ from typing import Any
 
 from eltkit.records.audit import failures
 from eltkit.records.data import DEMO, FINEWEB, Data, check_ranks, other_sympy, run_seed
-from eltkit.records.submission import PACKED
+from eltkit.records.pack import pack
+from eltkit.records.submission import PACKED, SOURCE, sha256
 from eltkit.records.verify import TOLERANCE_BPB, add_data_arguments
+from eltkit.runs import SCRIPT, add_run_script
 from eltkit.runs.folder import FORMAT_KEY, SCHEDULE, Submission, name_in_record, read_submission
 from train_elt import require
 
 DEVIATIONS = 3
+# The SHA-256 of each train_gpt.py that this project has released: that of its records, and that of version 0.1.0.
+RELEASED_SCRIPTS = {
+    "0c67f2bebbaffecc01c50e3587e1cb10f97bfbd528c6aefbc359a4e8f6ed5785",
+    "d3a4e0eca25d1cc8a00a76e690e68d182b24401d2b9217650e8107f8c8f8be2a",
+}
+
+
+def is_ours(record: Path) -> bool:
+    """Whether the record's packed script is, byte for byte, a released one or the installed one."""
+    packed = (record / PACKED).read_bytes()
+    installed = SCRIPT.read_bytes()
+    return sha256(packed) in RELEASED_SCRIPTS or (
+        (record / SOURCE).read_bytes() == installed and packed == pack(installed)
+    )
 
 
 def checked_data(args: argparse.Namespace, submission: Submission, hashes: Mapping[str, str]) -> Data:
@@ -70,6 +90,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, help="by default the one whose artifact the record holds")
     parser.add_argument("--ranks", type=int, help="by default the record's")
     parser.add_argument("--runs", type=Path, default="runs", help="where the new run is kept (default: runs)")
+    add_run_script(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -78,6 +99,8 @@ def run(args: argparse.Namespace) -> int:
     require(FORMAT_KEY in submission, f"{record} is another project's record, and holds no schedule to replay")
     failed = failures(record, submission)
     require(not failed, f"{record} fails `elt verify`: {failed}")
+    advice = f"If you trust it, use `elt reproduce {shlex.quote(str(record))} --run-script`, which runs the code in it"
+    require(args.run_script or is_ours(record), f"{record / PACKED} is not the installed script. {advice}")
     seed = submission["artifact_seed"] if args.seed is None else args.seed
     require(seed in submission["seeds"], f"--seed {seed}: the record has {submission['seeds']}")
     recorded = submission["seed_results"][str(seed)]
@@ -91,7 +114,8 @@ def run(args: argparse.Namespace) -> int:
     replay = (record / name_in_record(SCHEDULE, seed)).resolve()
     knobs = {**submission["settings"], "PRESET": submission["preset"], "SEED": seed, "REPLAY": replay}
     knobs |= dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], hardware["threads"])
-    result = run_seed(record / PACKED, work, data, knobs, ranks, other_knobs=submission["config"])
+    shutil.copyfile(record / PACKED, work / PACKED)  # Python would import any module that lies beside it
+    result = run_seed(work / PACKED, work, data, knobs, ranks, other_knobs=submission["config"])
     passed, reason = verdict(recorded, result, submission["val_bpb_std"])
     print(f"\n{'reproduced' if passed else 'NOT reproduced'}: {reason}")
     return int(not passed)

@@ -1,6 +1,7 @@
-"""Audit a record: sizes, times, its JSON against its logs, and coverage. Given the data, score its artifact again.
+"""Audit a record: sizes, times, its JSON against its logs, and coverage. Prove its model causal.
 
-Other projects' records are read as far as their formats go. No file of a record is run, unless --run-script says so.
+Given the data, it scores the artifact again. Other projects' records are read as far as their formats go.
+No file of a record is run, unless --run-script says so.
 """
 
 import argparse
@@ -12,11 +13,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from eltkit.records import audit, foreign
+from eltkit.records.causality import check_causality, was_never_proved, why_not_installed
 from eltkit.records.data import DEMO, Data, other_sympy, run_seed
 from eltkit.records.findings import FAIL, OK, SKIP, Finding, guarded, judge, require_readable
 from eltkit.records.pages import artifact_run
 from eltkit.records.submission import PACKED, SOURCE, sha256
-from eltkit.runs import SCRIPT, stored_config
+from eltkit.runs import SCRIPT, add_run_script, stored_config
 from eltkit.runs.folder import FORMAT_KEY, MODEL, SUBMISSION, TOKENIZER, Row, Submission, read_submission
 from train_elt import require
 
@@ -52,6 +54,9 @@ def check_score(record: Path, submission: Submission, args: argparse.Namespace) 
     if reason:
         yield Finding(SKIP, "score", reason)
         return
+    if not args.run_script and why_not_installed(record):
+        yield Finding(SKIP, "score", "only the record's own script computes its model")
+        return
     claimed = artifact_run(submission)
     data = Data.of_record(record, submission, args.data, args.tokenizer, artifact=str(record / MODEL))
     same_tokenizer = data.corpus.tokenizer.sha256 == claimed["hashes"]["tokenizer"]
@@ -73,6 +78,12 @@ def check_score(record: Path, submission: Submission, args: argparse.Namespace) 
     yield judge("score", problems, f"val_bpb is {result['val_bpb']:.8f} here, {change:+.8f} from the record's")
 
 
+def only_read(record: Path) -> Iterator[Finding]:
+    problem = "not checked, and an edited model of version 0.1.0 was never proved"
+    require(not was_never_proved(record), f"{problem}: if you trust the record, give --run-script, which runs its code")
+    yield Finding(SKIP, "causality", "--no-score was given")
+
+
 def findings(args: argparse.Namespace) -> Iterable[Finding]:
     record = args.record
     claims = foreign.claims_file(record)
@@ -81,9 +92,12 @@ def findings(args: argparse.Namespace) -> Iterable[Finding]:
     submission = read_submission(record) if claims.name == SUBMISSION else {}
     if FORMAT_KEY not in submission:
         return foreign.audit(record)
-    skipped = [Finding(SKIP, "score", "--no-score was given")]
-    scored = skipped if args.no_score else guarded("score", check_score, record, submission, args)
-    return itertools.chain(audit.audit(record, submission), scored)
+    read = audit.audit(record, submission)
+    if args.no_score:
+        skipped = Finding(SKIP, "score", "--no-score was given")
+        return itertools.chain(read, guarded("causality", only_read, record), [skipped])
+    proved = guarded("causality", check_causality, record, submission, args.run_script)
+    return itertools.chain(read, proved, guarded("score", check_score, record, submission, args))
 
 
 def report(found: Iterable[Finding]) -> int:
@@ -106,9 +120,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_data_arguments(parser)
     scoring = parser.add_mutually_exclusive_group()
     scoring.add_argument("--no-score", action="store_true", help="only read the record")
-    scoring.add_argument(
-        "--run-script", action="store_true", help="score with the record's train_gpt.py, which you trust"
-    )
+    add_run_script(scoring)
 
 
 def run(args: argparse.Namespace) -> int:

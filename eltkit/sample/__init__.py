@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from eltkit.kvcache import MOST_REWOUND, Cache, decoding
-from eltkit.runs import Run, open_run
+from eltkit.kvcache import MOST_REWOUND, Cache, Rereader, decoding, open_cache
+from eltkit.runs import Run, add_run_script, open_run
 from eltkit.sample.speculative import speculate
 from train_elt import Model, Speller, Tokenizer, UserError, require
 
@@ -60,7 +60,7 @@ class Sampling:
 UNCHANGED, GREEDY = Sampling(), Sampling(temperature=0)
 
 
-def read_prompts(cache: Cache, prompts: Sequence[Sequence[int]]) -> Tensor:
+def read_prompts(cache: Cache | Rereader, prompts: Sequence[Sequence[int]]) -> Tensor:
     """Feed prompts of any lengths, and give the logits [B, V] at the end of each. Equal prompts are read once."""
     device = cache.model.embed.weight.device
     width = max(map(len, prompts))
@@ -97,7 +97,7 @@ def stream_tokens(
                 if token == stop:
                     break
         return
-    cache = Cache(model, loops)
+    cache = open_cache(model, loops)
     live = list(range(len(prompts)))
     tokens = None  # the last token of each live row
     for _ in range(max_tokens):
@@ -251,6 +251,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, help="makes the output repeatable (default: a fresh one)")
     parser.add_argument("--samples", type=int, default=1, metavar="N", help="continuations of each prompt (default: 1)")
     parser.add_argument("--json", action="store_true", help='print {"prompt": ..., "completion": ...} lines')
+    add_run_script(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -261,7 +262,7 @@ def run(args: argparse.Namespace) -> None:
     prompts = [prompt for prompt in distinct for _ in range(args.samples)]
     sampling = Sampling(args.temperature, args.top_k, args.top_p, args.lookahead)
     options = {"loops": args.loops or 0, "sampling": sampling, "seed": args.seed}
-    opened = open_run(args.run)
+    opened = open_run(args.run, args.run_script)
     if len(prompts) == 1 and not args.json:
         unprinted = prompts[0]  # held back until the first step has accepted the arguments
         for _, text in stream_text(opened, prompts, args.max_tokens, **options):

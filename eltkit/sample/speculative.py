@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from eltkit.kvcache import Cache, decoding
+from eltkit.kvcache import Cache, Rereader, decoding, open_cache
 from train_elt import Model
 
 
-def likeliest(cache: Cache, tokens: list[int], count: int) -> list[int]:
+def likeliest(cache: Cache | Rereader, tokens: list[int], count: int) -> list[int]:
     """Read what is new in `tokens`, and give the likeliest token after each of the last `count`."""
     new = torch.tensor([tokens[cache.length :]], device=cache.model.embed.weight.device)
     hidden = cache.feed(new)
@@ -19,7 +19,9 @@ def likeliest(cache: Cache, tokens: list[int], count: int) -> list[int]:
 
 def speculate(model: Model, prompt: Sequence[int], loops: int, lookahead: int) -> Iterator[list[int]]:
     """Greedy tokens without end, a round at a time: the part of a draft that held, then the deep model's next token."""
-    tokens, drafter, checker = list(prompt), Cache(model, 1), Cache(model, loops)
+    tokens = list(prompt)
+    drafter = open_cache(model, 1)
+    checker = open_cache(model, loops)
     while True:
         draft: list[int] = []
         with decoding(model):
