@@ -94,6 +94,8 @@ def test_only_plain_steps_are_timed_and_must_not_wait():
     steps = [step(1, seconds=5, syncs=3), step(2, counter, seconds=9), step(3)]
     figures = step_figures(steps, logged={1})["flat"]
     assert (figures["host_ms"], figures["syncs"], figures["launches"]) == (10, 0, 7)
+    validating = step(4, count(lambda: X + Y + X), syncs=1)
+    assert step_figures([*steps, validating], logged={1, 4})["flat"] == figures
     assert step_failures(steps, logged={1}) == []
     [waiting] = step_failures([*steps, step(4, syncs=1)], logged={1})
     assert "waited for the GPU, first in step 4" in waiting

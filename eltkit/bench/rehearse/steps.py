@@ -28,7 +28,10 @@ def kind_of(plan: Plan) -> str:
 
 
 class StepMeter:
-    """A step lasts from one `begin` to the next, so it holds all that the loop does. The first of a kind is counted."""
+    """A step lasts from one `begin` to the next, so it holds all that the loop does.
+
+    The first of a kind is counted, and the next too if that one stopped to log or to validate.
+    """
 
     def __init__(self, text: np.ndarray) -> None:
         self.text = text
@@ -37,7 +40,8 @@ class StepMeter:
 
     def begin(self, number: int, kind: str) -> None:
         self.end()
-        is_first = number > 1 and not any(step.counter for step in self.steps if step.kind == kind)
+        plain = [step for step in self.steps if step.kind == kind and not step.cost.syncs]
+        is_first = number > 1 and not any(step.counter for step in plain)
         counter = self.open.enter_context(counted(self.text)) if is_first else None
         before = Cost.so_far()
         self.open.callback(lambda: self.steps.append(Step(number, kind, before.until_now(), counter)))
@@ -49,10 +53,9 @@ class StepMeter:
 def step_figures(steps: list[Step], logged: Collection[int]) -> dict[str, dict[str, Any]]:
     """For each kind that had a counted step and a timed one. Steps that were logged are not plain, and are left out."""
     figures = {}
-    for first in steps:
-        timed = [
-            step.cost for step in steps if step.kind == first.kind and not step.counter and step.number not in logged
-        ]
+    plain = [step for step in steps if step.number not in logged]
+    for first in plain:
+        timed = [step.cost for step in plain if step.kind == first.kind and not step.counter]
         if not first.counter or not timed:
             continue
         host_seconds = statistics.median(cost.cpu_seconds for cost in timed)
