@@ -17,6 +17,7 @@ from eltkit.experiments.in_forks import CheckedArm, Refusal, Script, check_arm, 
 from eltkit.runs import SCRIPT, StoredRun
 from eltkit.runs.folder import CONFIG, METRICS, read_figures
 from eltkit.runs.launcher import fork_server
+from eltkit.runs.script import chosen_script
 from eltkit.runs.settings import as_words
 
 SOURCE = "train_elt.py"
@@ -33,14 +34,8 @@ def gpus_present() -> int:
 
 
 def read_script(name: str) -> Script:
-    """The installed script is the default, unless the user may well mean an edited copy."""
-    path = Path(name).expanduser() if name else SCRIPT
-    require(path.is_file(), f"SCRIPT={name} is no file")
-    script = Script(path, path.read_bytes())
-    if not name and Path(SOURCE).is_file():
-        choice = f"say which to run, with SCRIPT={SOURCE} or SCRIPT={SCRIPT}"
-        require(Path(SOURCE).read_bytes() == script.source, f"./{SOURCE} is not the installed script: {choice}")
-    return script
+    path = chosen_script(name)
+    return Script(path, path.read_bytes())
 
 
 def check_names(arms: Sequence[Arm], variables: Sequence[set[str]]) -> None:
