@@ -84,7 +84,8 @@ def read_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
             yield block
     except UnicodeDecodeError as error:
         line += error.object.count(b"\n", 0, error.start)
-        cause = f"byte 0x{error.object[error.start]:02X} is not valid {error.encoding.upper()}"
+        name = encoding if error.encoding == "charmap" else error.encoding  # Python's name for every code page
+        cause = f"byte 0x{error.object[error.start]:02X} is not valid {name.upper()}"
         raise user_error(f"{path}, line {line}: {cause}: {advice}") from None
     except UnicodeError as error:
         raise user_error(f"{path} is not {encoding} ({error}): {advice}") from None

@@ -235,6 +235,7 @@ def test_settings_and_earlier_output_among_notes_are_passed_over(tmp_path, capsy
         "in/package-lock.json": json.dumps({"packages": TEXTS}).encode(),
         "in/tsconfig.json": b"// a comment\n{}",
         "in/costs.csv": b"item,price\ntea,2\njam,3\n",
+        "in/menu.csv": "item;price\ncafé;2\n".encode("cp1252"),
         "in/data/prepare.json": b"{}",
         "in/data/tokenizer.model": b"",
         "in/run/config.json": b"{}",
@@ -252,11 +253,19 @@ def test_settings_and_earlier_output_among_notes_are_passed_over(tmp_path, capsy
         ("in/pages.json", ARRAY.replace(b'"text"', b'"body"'), "its fields are 'body'"),
         ("in/pages.json", ARRAY[:30], "broken JSON"),
         ("in/pages.jsonl", b'{"body": "a"}', "its fields are 'body'"),
+        ("in/pages.csv", b'id, Text\n1, "a "b" c"', "broken CSV"),
+        ("in/pages.csv", "Text\ncafé".encode("cp1252"), "--encoding"),
     ],
-    ids=["another field", "broken", "JSON Lines"],
+    ids=["another field", "broken", "JSON Lines", "a header with a capital", "another encoding"],
 )
 def test_a_corpus_in_a_folder_is_never_passed_over(refusal, name, data, message):
     assert message in refusal({"in/README.md": prose(0).encode(), "in/NOTES.md": prose(1).encode(), name: data})
+
+
+def test_a_note_may_open_with_json(tmp_path):
+    note = '{"error": 500} is what the server gave.'
+    (tmp_path / "note.md").write_text(note)
+    assert list(documents.Reader().documents(tmp_path / "note.md")) == [note]
 
 
 def test_glob_picks_a_folders_files(tmp_path, refusal):

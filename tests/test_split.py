@@ -145,6 +145,11 @@ def test_only_the_names_of_a_split_dataset_choose_validation_files(tmp_path):
     assert val_of("README.md", "c4-train.0.json.gz", "c4-validation.0.json.gz") == ["c4-validation.0.json.gz"]
     assert val_of("train-times.md", "test-results.md", "shopping.md") == []
     assert val_of("training.jsonl", "interval.jsonl") == val_of("a.jsonl", "test.jsonl") == []
+    assert val_of("README.md", "LICENSE.txt", "train.txt", "valid.txt", "test.txt") == ["valid.txt"]
+    assert val_of("dev/train.jsonl", "dev/eval.jsonl") == ["eval.jsonl"]
+    assert val_of("train/dev-blog.jsonl", "train/news.jsonl", "val/held.jsonl") == ["held.jsonl"]
+    assert val_of("train/pos/1.txt", "train/neg/2.txt", "test/pos/3.txt") == ["3.txt"]
+    assert val_of("README.md", "train/train.jsonl", "train/val.jsonl") == ["val.jsonl"]
 
 
 def test_a_split_of_a_few_bytes_is_refused(tmp_path, capsys):

@@ -103,8 +103,8 @@ def choose_files(reader: Reader, args: argparse.Namespace) -> tuple[list[Path], 
         finder.passed_over["of the test split"] += len(files) - len(train) - len(val)
         if val:
             note(f"keeping the files' own split, with {val[0]} for validation; --val-fraction would split them anew")
-    if passed_over := (+finder.passed_over).most_common():
-        note("not read (see --glob): " + ", ".join(f"{count} {kind}" for kind, count in passed_over))
+    if passed_over := [f"{count} {kind}" for kind, count in finder.passed_over.most_common() if count]:
+        note("not read (see --glob): " + ", ".join(passed_over))
     return train, val
 
 
@@ -112,8 +112,9 @@ def collect(spool: Spool, reader: Reader, train: Sequence[Path], val: Sequence[P
     """Validation files come first, so that it is the copies in training that go as duplicates."""
     with progress("reading") as bar:
         for split, files in ("val", val), (None, train):
+            is_alone = split is None and len(files) == 1
             for file in files:
-                for text in reader.documents(file, is_alone=len(files) == 1 and not split):
+                for text in reader.documents(file, is_alone):
                     spool.add(text, split)
                     bar.update(spool.text_bytes - bar.n)
     require(spool.documents, "the files hold no text")

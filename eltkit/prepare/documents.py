@@ -17,6 +17,7 @@ PIECE_CHARS = 8192
 RANKED_CHARS = 32
 BREAKS = [re.compile(pattern) for pattern in (r"\n\n+", r"\n", r"\S(?= )")]  # the best kind first
 JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"')
+MARKUP = {".md", ".rst"}  # prose, even if it opens with a piece of JSON
 NOT_PROSE = {".tar", ".tgz", ".zip", ".pdf", ".docx", ".xlsx"}
 
 
@@ -52,7 +53,7 @@ class Reader:
         blocks = read_text(path, self.encoding)
         first = next(blocks)
         require(
-            self.format or not JSON_OPENING.match(first),
+            self.format or extension(path) in MARKUP or not JSON_OPENING.match(first),
             f"{path} opens like JSON: give --format json to read its records, or --format text to train on its syntax",
         )
         yield first
@@ -63,13 +64,17 @@ class Reader:
         piece_chars = self.piece_chars or PIECE_CHARS
         pending = ""
         is_long = False  # whether pieces of the pending document have been given already
+
+        def ending(text: str) -> Iterator[str]:
+            return cut(text, piece_chars if is_long or len(text) > whole_chars else whole_chars)
+
         for block in blocks:
             pending += block
             if self.separator:
                 *ended, pending = pending.split(self.separator)
                 self.separators_met += len(ended)
                 for text in ended:
-                    yield from cut(text, piece_chars if is_long or len(text) > whole_chars else whole_chars)
+                    yield from ending(text)
                     is_long = False
             certain = max(len(pending) - len(self.separator or ""), 0)  # the rest may be the start of a separator
             is_long = is_long or certain > whole_chars
@@ -77,7 +82,7 @@ class Reader:
                 *pieces, last = cut(pending[:certain], piece_chars)
                 pending = last + pending[certain:]
                 yield from pieces
-        yield from cut(pending, piece_chars if is_long or len(pending) > whole_chars else whole_chars)
+        yield from ending(pending)
 
 
 def best_break(window: str) -> int:

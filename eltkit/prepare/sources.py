@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from eltkit.errors import require, user_error_class
@@ -16,7 +17,8 @@ from eltkit.textfiles import read_text
 EXTENSIONS = [".txt", ".text", ".md", ".rst", *RECORD_FORMATS]
 OFTEN_NO_CORPUS = {".json", ".csv", ".tsv"}  # settings and tables lie among people's notes
 OUR_FOLDERS = [("prepare.json", "tokenizer.model"), ("config.json", "metrics.jsonl")]  # prepared data, and a run
-SPLIT_WORDS = {"train": "train", "validation": "val", "valid": "val", "val": "val", "dev": "val", "test": "test"}
+SPLIT_WORDS = {"train": "train", "test": "test"} | dict.fromkeys(["validation", "valid", "val", "dev", "eval"], "val")
+DATASET_PAPERS = ("readme", "license", "licence")
 
 
 class Finder:
@@ -70,36 +72,63 @@ class Finder:
         """None if a folder's file is to be read. Else its number of records, counted up to two."""
         if self.patterns or self.reader.format or extension(file) not in OFTEN_NO_CORPUS:
             return None
-        field = self.reader.text_field
         try:
             records = list(itertools.islice(read_records(file, self.reader.encoding), 2))
         except user_error_class():  # settings with comments, or else a broken corpus, which must not go unnoticed
-            opening = next(read_text(file, self.reader.encoding))
-            return None if re.search(rf'(^|[",;\t]){re.escape(field)}([",;\t]|$)', opening, re.MULTILINE) else 0
-        return None if any(record.spelling(field) for record in records) else len(records)
+            return None if self.opens_with_text_field(file) else 0
+        has_text = any(record.spelling(self.reader.text_field) for record in records)
+        return None if has_text else len(records)
+
+    def opens_with_text_field(self, file: Path) -> bool:
+        """Whether the field's name stands near the start of a file that cannot be parsed, as a key or a header."""
+        field = self.reader.text_field
+        encoding = "latin-1" if field.isascii() else self.reader.encoding  # the fault may be the file's encoding
+        as_a_name = re.compile(rf'(^|[",;\t]) *{re.escape(field)} *([",;\t]|$)', re.MULTILINE | re.IGNORECASE)
+        return bool(as_a_name.search(next(read_text(file, encoding))))
 
 
 def total_bytes(files: Sequence[Path]) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-def named_split(file: Path) -> str | None:
-    """The split that a word of the file's name gives, or else the name of its folder."""
+def split_by_name(file: Path) -> str | None:
+    """The split that the words of a file's name give, if they agree."""
     named = {SPLIT_WORDS[word] for word in re.findall("[a-z]+", file.name.lower()) if word in SPLIT_WORDS}
-    return named.pop() if len(named) == 1 else SPLIT_WORDS.get(file.parent.name.lower())
+    return named.pop() if len(named) == 1 else None
+
+
+def splits_by_folder(files: Sequence[Path]) -> dict[Path, str | None]:
+    """For each file, the split that its outermost folder with such a name gives. A folder above them all gives none."""
+    folders = [Path(os.path.abspath(file.parent)) for file in files]
+    shared = os.path.commonpath(folders)
+    splits = {}
+    for file, folder in zip(files, folders, strict=True):
+        names = map(str.lower, folder.relative_to(shared).parts)
+        splits[file] = next((SPLIT_WORDS[name] for name in names if name in SPLIT_WORDS), None)
+    return splits
+
+
+def telling_files(splits: Mapping[Path, str | None]) -> list[Path]:
+    """The files whose names count. Notes may have any name, so plain files count only if each names a split."""
+    if tables := [file for file in splits if extension(file) in RECORD_FORMATS]:
+        return tables
+    texts = [file for file in splits if not file.name.lower().startswith(DATASET_PAPERS)]
+    return texts if all(splits[file] for file in texts) else []
 
 
 def own_split(files: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     """The training and validation files of a dataset that comes split. Other files are all for training.
 
-    Test files stand in for missing validation files, and are otherwise left out. Notes may have any name, so plain
-    files count as split only if each of them names a split.
+    Test files stand in for missing validation files, and are otherwise left out. Folders decide before the files' names
+    do, so that `train/dev-blog.jsonl` is for training.
     """
-    telling = [file for file in files if extension(file) in RECORD_FORMATS]
-    if not telling and all(map(named_split, files)):
-        telling = list(files)
-    splits = {file: named_split(file) for file in telling}
-    val = [file for file in telling if splits[file] == "val"] or [file for file in telling if splits[file] == "test"]
-    if not val or "train" not in splits.values():
-        return list(files), []
-    return [file for file in files if splits.get(file) not in ("val", "test")], val
+    by_folder = splits_by_folder(files)
+    by_name = {file: split_by_name(file) or by_folder[file] for file in files}
+    for splits in by_folder, by_name:
+        groups = defaultdict(list)
+        for file in telling_files(splits):
+            groups[splits[file]].append(file)
+        if groups["train"] and (val := groups["val"] or groups["test"]):
+            set_apart = {*groups["val"], *groups["test"]}
+            return [file for file in files if file not in set_apart], val
+    return list(files), []
