@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+MOST_LOOPS = 256  # each has its own keys and values
+
 
 def seed_list(text: str) -> list[int]:
     problem = argparse.ArgumentTypeError("give different seeds of at least 0, such as 1,2,3")

@@ -19,8 +19,8 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "prepare": Command("prepare", "turn your text into a tokenizer and shards"),
-    "compress": Command("codec.compress_command", "arithmetic-code a text file with a run's scorer"),
-    "decompress": Command("codec.decompress_command", "restore that file"),
+    "compress": Command("commands.compress", "arithmetic-code a text file with a run's scorer"),
+    "decompress": Command("commands.decompress", "restore that file"),
     "pack": Command("records.pack", "shrink the script to the train_gpt.py that a record counts"),
     "record": Command("records.record", "run a preset over several seeds and write the challenge's folder"),
     "verify": Command("records.verify", "audit a record"),
@@ -28,7 +28,7 @@ COMMANDS = {
     "sweep": Command("experiments.sweep", "run a grid of settings over seeds, and say which is better"),
     "compare": Command("experiments.compare", "statistics and a verdict for runs that exist"),
     "report": Command("report", "one HTML page, or TensorBoard events, for some runs"),
-    "sample": Command("sample", "generate text at any depth"),
+    "sample": Command("commands.sample", "generate text at any depth"),
     "export": Command("export", "write a Hugging Face folder"),
     "finetune": Command("finetune", "supervised fine-tuning and GRPO"),
     "bench": Command("bench", "the benchmarks behind the docs' figures"),

@@ -16,9 +16,9 @@ pytest.importorskip("constriction")
 pytest.importorskip("tqdm")
 
 import train_elt as elt
-from eltkit import codec
+from eltkit import codec, elz
 from eltkit.cli import dispatch
-from eltkit.codec import HEADER_BYTES, coder, compress, decompress, header
+from eltkit.codec import HEADER_BYTES, coder, compress, decompress
 from eltkit.runs import open_run
 
 TEXT = "".join(f"def power_{n}(x):\n    return x ** {n * n}  # naïve\n\n" for n in range(60)).encode()
@@ -158,8 +158,8 @@ def test_decoding_stops_where_the_code_ends(run, blob, monkeypatch):
 
 
 def test_a_text_that_compresses_beyond_the_limit_is_padded_and_restored(run, blob, monkeypatch):
-    monkeypatch.setattr(header, "FREE_TOKENS", 1)
-    monkeypatch.setattr(header, "TOKENS_A_BYTE", 0.1)
+    monkeypatch.setattr(elz, "FREE_TOKENS", 1)
+    monkeypatch.setattr(elz, "TOKENS_A_BYTE", 0.1)
     padded = compress(run, TEXT[:100])
     assert len(padded) > len(blob) and decompress(run, padded) == TEXT[:100]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import train_elt as elt
-from eltkit import cli, errors, script_names
+from eltkit import cli, elz, errors, script_names
 
 ROOT = Path(__file__).parents[1]
 KIT = ROOT / "eltkit"
@@ -30,7 +30,7 @@ def allowed_parts(part):
     if part in COMMAND_LINE:
         return COMMAND_LINE | SHARED
     # Benchmarks measure the jobs, rollouts are samples, and a sweep ends with a report.
-    others = {"bench": JOBS, "finetune": {"sample"}, "experiments": {"report"}}
+    others = {"bench": JOBS, "finetune": {"sample"}, "experiments": {"report"}, "commands": {"sample", "codec"}}
     return SHARED | {"runs", part} | others.get(part, set())
 
 
@@ -115,10 +115,16 @@ print(json.dumps([status, sorted({"torch", "train_elt"} & set(sys.modules))]))
         ("compare {run} --metric nothing", "scipy", "no number 'nothing'"),
         ("report {run} --out {folder}/report.html", "jinja2", ""),
         ("report {folder}", "jinja2", "holds no run"),
+        ("sample {run} --samples 10000000000", "json", "give 1 to 1,000,000"),
+        ("sample {run} --loops 10000", "json", "give 1 to 256"),
+        ("decompress {run} {folder}/lying.elz {folder}/text", "json", "it claims 4,000,000,000 tokens"),
+        ("sweep tiny --jobs 100000000 --out {folder}", "scipy joblib jinja2", "the limit is 1,024"),
     ],
 )
-def test_commands_that_only_read_import_no_torch(words, needs, error, tiny_run, tmp_path):
-    pytest.importorskip(needs)
+def test_reading_and_refusing_import_no_torch(words, needs, error, tiny_run, tmp_path):
+    for package in needs.split():
+        pytest.importorskip(package)
+    (tmp_path / "lying.elz").write_bytes(elz.seal(elz.FIELDS.pack(b"", b"", b"", 4 * 10**9, b"")))
     arguments = [word.format(run=tiny_run, folder=tmp_path) for word in words.split()]
     ended = subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *arguments], cwd=ROOT, capture_output=True, text=True)
     assert error in ended.stderr and "Traceback" not in ended.stderr

@@ -235,3 +235,9 @@ def test_slots_share_the_gpus_and_cores_equally(monkeypatch):
 def test_an_arms_folder_is_one_short_name():
     names = [Arm({}, label).folder for label in ("../up", "a b", "x" * 300, "x" * 301)]
     assert names[:2] == ["_._up", "a,b"] and names[2] != names[3] and len(names[2]) < 200
+
+
+def test_a_huge_grid_is_refused_before_it_is_laid_out(capsys):
+    axes = [word for knob in "ABCDEFGHI" for word in ("--vary", knob, *"0123456789")]
+    assert dispatch(["sweep", "tiny", *axes, "--out", "unused"]) == 1
+    assert "1,000,000,000 settings, and the limit is 10,000" in capsys.readouterr().err

@@ -8,25 +8,15 @@ import constriction
 import numpy as np
 
 from eltkit.codec import legacy
-from eltkit.codec.header import (
-    FIELDS,
-    Fields,
-    knobs_hash,
-    least_code_bytes,
-    model_hash,
-    platform_hash,
-    seal,
-    text_hash,
-    unseal,
-)
+from eltkit.codec.header import knobs_hash, model_hash, platform_hash, text_hash
 from eltkit.codec.loop import replay
 from eltkit.codec.text import exact_tokens, spell
+from eltkit.elz import FIELDS, MOST_TEXT_BYTES, Fields, least_code_bytes, seal, unseal
 from eltkit.runs import Run
 from eltkit.runs.folder import read_settings
 from train_elt import UserError, require
 
 WORD = np.dtype("<u4")  # the unit of the range coder's output
-MOST_TEXT_BYTES = 100_000_000  # about a day's work
 # A token costs at least what it would if it were this much likelier, however the coder rounds.
 MOST_ROUNDING = 2**-12
 

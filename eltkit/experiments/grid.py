@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +14,7 @@ from eltkit.runs.settings import as_words
 
 SET_BY_THE_SWEEP = {"SEED": "use --seeds", "OUT_DIR": "use --out", "RUN_ID": "use --out", "RESUME": "it always resumes"}
 LONGEST_FOLDER_BYTES = 120
+MOST_ARMS = 10_000
 ONLY_ARM = "base"
 
 Knobs = dict[str, str]  # by variable. SCRIPT, which names the arm's script, counts as one
@@ -80,6 +82,8 @@ def parse_labelled(options: Iterable[Sequence[str]]) -> dict[str, Knobs]:
 
 def grid(fixed: Knobs, labelled: Mapping[str, Knobs], axes: Mapping[str, Sequence[str]]) -> list[Arm]:
     """Each labelled arm with every combination of the axes' values. The first arm has the first of each."""
+    size = max(len(labelled), 1) * math.prod(map(len, axes.values()))
+    require(size <= MOST_ARMS, f"the grid has {size:,} settings, and the limit is {MOST_ARMS:,}: vary less at once")
     arms = []
     for label, own in (labelled or {"": {}}).items():
         for name in axes.keys() - {"PRESET"}:  # the command always has one

@@ -35,6 +35,7 @@ from eltkit.runs.settings import DIGITS, setting_of
 from eltkit.tables import counted
 
 ENDLESS = 1_000_000_000  # steps
+MOST_PROCESSES = 1024
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
@@ -130,6 +131,8 @@ def report(jobs: Sequence[Job], heading: str, is_timed: bool, args: argparse.Nam
 
 def sweep(arms: Sequence[Arm], args: argparse.Namespace) -> Groups:
     """Check the arms, run them with the options of `add_run_options` into `args.out`, and report."""
+    processes = (args.jobs or 1) * args.ranks
+    require(processes <= MOST_PROCESSES, f"--jobs times --ranks is {processes:,}, and the limit is {MOST_PROCESSES:,}")
     out = args.out
     _, earlier_jobs = sweep_folder.read_plan(out)
     print(f"Checking {counted(len(arms), 'setting')}.", flush=True)

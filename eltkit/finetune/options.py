@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from eltkit.arguments import MOST_LOOPS
 from eltkit.errors import require
 
 ANY_FORMAT = ".*"
@@ -17,7 +18,7 @@ LIMITS = {
     "--batch times --group": 65_536,
     "--max-tokens": 65_536,
     "--updates": 1000,
-    "--loops": 256,
+    "--loops": MOST_LOOPS,
     "CALIBRATION_TOKENS": 2**26,
 }
 

@@ -1,11 +1,9 @@
-"""Generate text from a run's model, at any number of passes through its looped layers."""
+"""Drawing tokens and text from a run's model, in batches or as a stream."""
 
 from __future__ import annotations
 
-import argparse
 import codecs
 import itertools
-import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,14 +11,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from eltkit.arguments import MOST_LOOPS
 from eltkit.kvcache import MOST_REWOUND, Cache, Rereader, decoding, open_cache
-from eltkit.runs import Run, add_run_script, open_run
+from eltkit.runs import Run
 from eltkit.sample.speculative import speculate
 from train_elt import Model, Speller, Tokenizer, UserError, require
 
 BATCH_ROWS = 64  # of text at a time, which bounds the cache however many prompts there are
-MOST_LOOPS = 256  # each has its own keys and values
-MOST_CONTINUATIONS = 10**6
 
 
 @dataclass(frozen=True)
@@ -237,42 +234,3 @@ def complete(
 ) -> list[str]:
     """Each prompt's continuation."""
     return list(completions(run, prompts, max_tokens, loops, sampling, seed))
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="the folder of a finished run")
-    parser.add_argument("--prompt", action="append", metavar="TEXT", help="how the text starts; repeat it for a batch")
-    parser.add_argument("--loops", type=int, metavar="L", help="passes through the looped layers (default: L_MAX)")
-    parser.add_argument("--max-tokens", type=int, default=256, metavar="N", help="most new tokens (default: 256)")
-    parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")
-    parser.add_argument("--top-k", type=int, default=0, metavar="K", help="draw from the K likeliest tokens")
-    parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="draw from the likeliest that sum to P")
-    parser.add_argument("--lookahead", type=int, default=0, metavar="K", help="when greedy, draft K tokens at L = 1")
-    parser.add_argument("--seed", type=int, help="makes the output repeatable (default: a fresh one)")
-    parser.add_argument("--samples", type=int, default=1, metavar="N", help="continuations of each prompt (default: 1)")
-    parser.add_argument("--json", action="store_true", help='print {"prompt": ..., "completion": ...} lines')
-    add_run_script(parser)
-
-
-def run(args: argparse.Namespace) -> None:
-    distinct = args.prompt or [""]
-    most_samples = MOST_CONTINUATIONS // len(distinct)
-    require(0 < args.samples <= most_samples, f"--samples {args.samples} is impossible: give 1 to {most_samples:,}")
-    require(args.loops is None or args.loops > 0, f"--loops {args.loops} is impossible: give at least 1")
-    prompts = [prompt for prompt in distinct for _ in range(args.samples)]
-    sampling = Sampling(args.temperature, args.top_k, args.top_p, args.lookahead)
-    options = {"loops": args.loops or 0, "sampling": sampling, "seed": args.seed}
-    opened = open_run(args.run, args.run_script)
-    if len(prompts) == 1 and not args.json:
-        unprinted = prompts[0]  # held back until the first step has accepted the arguments
-        for _, text in stream_text(opened, prompts, args.max_tokens, **options):
-            print(unprinted + text, end="", flush=True)
-            unprinted = ""
-        print(unprinted)
-        return
-    texts = completions(opened, prompts, args.max_tokens, **options)
-    for number, (prompt, text) in enumerate(zip(prompts, texts, strict=True), 1):
-        if args.json:
-            print(json.dumps({"prompt": prompt, "completion": text}), flush=True)
-        else:
-            print(f"--- {number} of {len(prompts)}\n{prompt}{text}", flush=True)

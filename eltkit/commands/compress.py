@@ -3,9 +3,8 @@
 import argparse
 import sys
 
-from eltkit.codec import HEADER_BYTES, compress
-from eltkit.codec.coder import MOST_TEXT_BYTES
-from eltkit.codec.files import add_file_arguments, convert_file
+from eltkit.commands.files import add_file_arguments, convert_file, read_input
+from eltkit.elz import HEADER_BYTES, MOST_TEXT_BYTES
 from eltkit.runs import Run
 
 
@@ -14,14 +13,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def compress_with_note(opened: Run, text: bytes, progress: bool) -> bytes:
+    from eltkit.codec import compress
+
     if opened.cfg.ttt_by_document:
         print("note: LoRA test-time training is left out, so the size is that of TTT_ENABLED=0", file=sys.stderr)
     return compress(opened, text, progress)
 
 
 def run(args: argparse.Namespace) -> None:
-    text_bytes, size = convert_file(args, compress_with_note, MOST_TEXT_BYTES)
-    line = f"{text_bytes:,} bytes to {size:,}"
-    if text_bytes:
-        line += f": {8 * (size - HEADER_BYTES) / text_bytes:.4f} bpb after a {HEADER_BYTES}-byte header"
+    text = read_input(args.input, MOST_TEXT_BYTES)
+    size = convert_file(args, text, compress_with_note)
+    line = f"{len(text):,} bytes to {size:,}"
+    if text:
+        line += f": {8 * (size - HEADER_BYTES) / len(text):.4f} bpb after a {HEADER_BYTES}-byte header"
     print(line)

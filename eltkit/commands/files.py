@@ -6,9 +6,9 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
+from eltkit.errors import require, user_error
 from eltkit.outputs import staged_file
 from eltkit.runs import Run, add_run_script, open_run
-from train_elt import UserError, require, write_file
 
 
 def add_file_arguments(parser: argparse.ArgumentParser, source: str, target: str) -> None:
@@ -26,18 +26,17 @@ def read_input(path: Path, most_bytes: int) -> bytes:
         with path.open("rb") as file:
             data = file.read(most_bytes + 1)  # a pipe states no size
     except OSError as error:
-        raise UserError(f"IN={path} cannot be read: {error.strerror}") from None
+        raise user_error(f"IN={path} cannot be read: {error.strerror}") from None
     require(len(data) <= most_bytes, too_long)
     return data
 
 
-def convert_file(
-    args: argparse.Namespace, convert: Callable[[Run, bytes, bool], bytes], most_bytes: int
-) -> tuple[int, int]:
-    """Turn IN into OUT, and give their sizes."""
-    source = read_input(args.input, most_bytes)
+def convert_file(args: argparse.Namespace, source: bytes, convert: Callable[[Run, bytes, bool], bytes]) -> int:
+    """Turn IN's bytes into OUT, and give its size."""
+    from train_elt import write_file
+
     require(not (args.output.exists() and args.output.samefile(args.input)), "IN and OUT are the same file")
     with staged_file(args.output, args.force) as path:
         result = convert(open_run(args.run, args.run_script), source, True)
         write_file(path, result)
-    return len(source), len(result)
+    return len(result)
