@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.importorskip("python_minifier")
+
 from eltkit.cli import dispatch
 from eltkit.records import leaderboard, reproduce
 from eltkit.runs import open_run

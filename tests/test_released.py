@@ -120,6 +120,7 @@ def test_the_record_verifies_and_scores_as_it_did(capsys):
 
 
 def test_the_record_is_listed():
+    pytest.importorskip("python_minifier")
     shutil.copytree("record", "records/released")
     assert dispatch(["record", "--leaderboard", "records"]) == 0
     assert f"{read_json('record/submission.json')['val_bpb']:.4f}" in Path("records/README.md").read_text("utf-8")
@@ -150,6 +151,7 @@ def test_an_unfinished_run_resumes_twice_with_the_old_meaning_of_its_variables(m
 
 
 def test_an_unfinished_fine_tuning_resumes_to_the_end_of_the_unbroken_one(capsys):
+    pytest.importorskip("webencodings")
     unbroken = read_json("expected.json")["sft"]
     assert dispatch([*unbroken["command"].split(), "--out", "unfinished_sft", "--resume"]) == 0
     assert "after step 3" in capsys.readouterr().out
