@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+import scipy  # it loads scipy.stats on first use, which takes a second
 
 Sample = Mapping[int, float]
 
@@ -31,20 +31,20 @@ class Estimate:
     degrees_of_freedom: float
 
     def interval(self, confidence: float = CONFIDENCE) -> tuple[float, float]:
-        radius = self.standard_error * float(stats.t.ppf((1 + confidence) / 2, self.degrees_of_freedom))
+        radius = self.standard_error * float(scipy.stats.t.ppf((1 + confidence) / 2, self.degrees_of_freedom))
         return self.mean - radius, self.mean + radius
 
     def p_below(self, bound: float) -> float:
         """One-sided p-value for the claim that the true mean is below `bound`."""
         if self.standard_error == 0:
             return float(self.mean >= bound)
-        return float(stats.t.cdf((self.mean - bound) / self.standard_error, self.degrees_of_freedom))
+        return float(scipy.stats.t.cdf((self.mean - bound) / self.standard_error, self.degrees_of_freedom))
 
     def p_nonzero(self) -> float:
         """Two-sided p-value for the claim that the true mean is not zero."""
         if self.standard_error == 0:
             return float(self.mean == 0)
-        return float(2 * stats.t.sf(abs(self.mean) / self.standard_error, self.degrees_of_freedom))
+        return float(2 * scipy.stats.t.sf(abs(self.mean) / self.standard_error, self.degrees_of_freedom))
 
 
 def estimate(values: Collection[float]) -> Estimate:
@@ -80,8 +80,8 @@ def seeds_needed(baseline: Sample, candidate: Sample, alpha: float) -> int | Non
     else:
         deviation = math.hypot(statistics.stdev(baseline.values()), statistics.stdev(candidate.values()))
     counts = np.arange(min(len(baseline), len(candidate)) + 1, MOST_SEEDS + 1)
-    thresholds = stats.t.ppf(1 - alpha / 2, counts - 1)
-    powers = stats.nct.sf(thresholds, counts - 1, abs(change.mean) / deviation * np.sqrt(counts))
+    thresholds = scipy.stats.t.ppf(1 - alpha / 2, counts - 1)
+    powers = scipy.stats.nct.sf(thresholds, counts - 1, abs(change.mean) / deviation * np.sqrt(counts))
     enough = counts[powers >= POWER]
     return int(enough[0]) if len(enough) else None
 
@@ -100,12 +100,14 @@ def friedman(samples: Sequence[Sample]) -> float:
     """
     if len(samples) < 3 or len(samples[0]) < 2 or not is_paired(*samples):
         raise ValueError("Friedman's test needs three or more groups with the same two or more seeds")
-    ranks = stats.rankdata([[sample[seed] for seed in sorted(sample)] for sample in samples], axis=0)  # (group, seed)
+    ranks = scipy.stats.rankdata(
+        [[sample[seed] for seed in sorted(sample)] for sample in samples], axis=0
+    )  # (group, seed)
 
     def spread(*groups: np.ndarray, axis: int) -> np.ndarray:
         return np.sum([group.sum(axis) ** 2 for group in groups], axis=0)
 
-    result = stats.permutation_test(
+    result = scipy.stats.permutation_test(
         tuple(ranks), spread, permutation_type="samples", vectorized=True, alternative="greater", random_state=0
     )
     return float(result.pvalue)
@@ -113,11 +115,11 @@ def friedman(samples: Sequence[Sample]) -> float:
 
 def wilson_interval(correct: int, total: int, confidence: float = CONFIDENCE) -> tuple[float, float]:
     """An interval for an accuracy that stays sound at none or all correct."""
-    low, high = stats.binomtest(correct, total).proportion_ci(confidence, method="wilson")
+    low, high = scipy.stats.binomtest(correct, total).proportion_ci(confidence, method="wilson")
     return float(low), float(high)
 
 
 def mcnemar(before: Sequence[bool], after: Sequence[bool]) -> float:
     """The exact two-sided p-value that two models differ in accuracy, from their marks on the same questions."""
     changes = [bool(new) for old, new in zip(before, after, strict=True) if old != new]
-    return float(stats.binomtest(sum(changes), len(changes)).pvalue) if changes else 1.0
+    return float(scipy.stats.binomtest(sum(changes), len(changes)).pvalue) if changes else 1.0
