@@ -100,9 +100,8 @@ def friedman(samples: Sequence[Sample]) -> float:
     """
     if len(samples) < 3 or len(samples[0]) < 2 or not is_paired(*samples):
         raise ValueError("Friedman's test needs three or more groups with the same two or more seeds")
-    ranks = scipy.stats.rankdata(
-        [[sample[seed] for seed in sorted(sample)] for sample in samples], axis=0
-    )  # (group, seed)
+    scores = [[sample[seed] for seed in sorted(sample)] for sample in samples]  # (group, seed)
+    ranks = scipy.stats.rankdata(scores, axis=0)
 
     def spread(*groups: np.ndarray, axis: int) -> np.ndarray:
         return np.sum([group.sum(axis) ** 2 for group in groups], axis=0)
