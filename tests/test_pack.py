@@ -89,7 +89,8 @@ def test_the_packed_script_is_plain_text_in_the_syntax_of_python_310(packed):
     exec(packed, {"exec": payloads.append})
     # From 3.12 on, `feature_version` does not notice a new f-string. The next test does.
     tree = ast.parse(payloads[0], feature_version=(3, 10))
-    assert elt.MIXER_SOURCE in [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    c_source = elt.MIXER_SOURCE[elt.MIXER_SOURCE.index("\n// Contract") :]  # after the sizes that Python fills in
+    assert c_source in [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
 
 
 def test_an_f_string_does_not_reuse_its_quote():
