@@ -328,7 +328,7 @@ def test_the_artifact_is_scored_too(tuned):
         (["sft", "--batch", 10**9], "--batch is 1,000,000,000, and the limit is 65,536"),
         (["sft", "--steps", 10**12], "--steps is"),
         (["sft", "--epochs", 1e308], "--epochs is"),
-        (["sft", "--set", f"CALIBRATION_TOKENS={10**12}"], "CALIBRATION_TOKENS is"),
+        (["sft", "--set", f"CALIBRATION_TOKENS={10**12}"], "from 1 to 67108864"),
         (["grpo", "--group", 10**6], "--batch times --group is"),
         (["grpo", "--max-tokens", 10**9], "--max-tokens is"),
         (["grpo", "--updates", 10**9], "--updates is"),

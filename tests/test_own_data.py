@@ -40,6 +40,14 @@ def stock_tokenizer(texts, **options):
     return elt.Tokenizer(model.getvalue())
 
 
+def test_a_copy_of_a_training_shard_is_no_validation_split(tmp_path, data):
+    folder = shutil.copytree(data, tmp_path / "data")
+    shutil.copy(folder / "demo_train_000001.bin", folder / "demo_val_000000.bin")
+    with pytest.raises(elt.UserError, match="tokens as .*demo_train_000001.bin, so it would be trained on"):
+        prepared(folder)
+    prepared(folder, VAL_SPLIT="train")
+
+
 @pytest.mark.parametrize("size", [400, 1000], ids=["the same size", "a larger one"])
 def test_shards_are_refused_under_another_tokenizer(size, tmp_path, data, documents):
     folder = folder_of(tmp_path / "data", elt.read_tokenizer(data / "tokenizer.model"), documents)

@@ -19,7 +19,6 @@ LIMITS = {
     "--max-tokens": 65_536,
     "--updates": 1000,
     "--loops": MOST_LOOPS,
-    "CALIBRATION_TOKENS": 2**26,
 }
 
 

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from eltkit.finetune.options import require_at_most
 from eltkit.runs import Run, is_record
 from eltkit.runs.folder import read_run
 from train_elt import Config, require
@@ -67,7 +66,6 @@ def tuning_config(base: Run, lr_scale: float, knobs: Mapping[str, str], settable
         require(name.lower() in settable, f"{name} cannot be set in this fine-tuning; these can: {choices}")
     rates: dict[str, Any] = {name: rate * lr_scale for name, rate in pretraining_rates(base).items()}
     cfg = dataclasses.replace(base.cfg, **(DEFAULTS | rates | fields | base.script.given_knobs(knobs)))
-    require_at_most("CALIBRATION_TOKENS", cfg.calibration_tokens)
     base.script.check_config(cfg)
     base.script.check_cap(cfg)
     return cfg
