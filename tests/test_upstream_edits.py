@@ -9,6 +9,7 @@ from harness import small_env
 ATTENTION_INIT = "        self.out = Linear(dim, dim)\n"
 OBJECTIVE_INIT = "    def __init__(self, model: Model, cfg: Config) -> None:\n        super().__init__()\n"
 TEACHER = "        teacher = model.fast(teacher_loss)(model, hidden, batch.rows, batch.weights)\n"
+HEAD_NORM = "        x = norm(hidden)\n"
 LORA = dict(TTT_ENABLED=1, TTT_LORA_RANK=2, TTT_CHUNK_SIZE=32)
 
 
@@ -67,6 +68,7 @@ FACTORISED_EMBEDDING = {  # #1481
 CAUSAL = {
     "value embeddings": VALUE_EMBEDDINGS,
     "a factorised embedding": FACTORISED_EMBEDDING,
+    "dropout before the head": {HEAD_NORM: lines("x = F.dropout(norm(hidden), 0.1, self.training)")},
     "trigrams, added in place": trigrams("self.register_buffer('primes', torch.tensor([36313, 27191, 51497]))"),
     "balanced experts": balanced_experts("self.bias = nn.Parameter(torch.zeros(2), requires_grad=False)"),
     "a temperature from a table of rates": in_block(
@@ -100,6 +102,15 @@ def test_a_head_for_an_extra_loss_trains_in_bfloat16_and_is_stored_as_zeros(tmp_
     assert not script.load_model((tmp_path / "run/model.elt").read_bytes()).training_only.weight.any()
 
 
+def test_bare_heads_are_tables_and_each_has_its_own_place_in_the_artifact(tmp_path):
+    head = "filled(0.1, shape.vocab_size, dim)"
+    edit = after(edits.MODEL_INIT, f"self.lm_head = {head}", f"self.heads = nn.ParameterList([{head}, {head}])")
+    script = edited_script(tmp_path, edit)
+    model = script.Model(script.load_config({"PRESET": "tiny"}))
+    tables = [weight.name for weight in script.weights_of(model) if weight.kind == "table"]
+    assert sorted(tables) == ["embed", "heads.0", "heads.1", "lm_head"]
+
+
 def test_a_compiled_block_may_leave_a_loss_on_itself(tmp_path, data):
     edit = in_block("pass", "self.penalty = x.square().mean()")
     edit |= after(TEACHER, "teacher = teacher + 0.01 * model.blocks[0].penalty")
@@ -127,7 +138,7 @@ REFUSED = {
     "a head that no optimizer has": (after(OBJECTIVE_INIT, "self.ahead = Linear(16, 16)"), "nothing would train ahead"),
     "a leak at the edges of blocks": (block_means(30), "not causal.*blocks.0 "),
     "a leak in the loss's logits alone": (
-        {"        x = norm(hidden)\n": lines("x = norm(hidden - hidden.mean(1, keepdim=True))")},
+        {HEAD_NORM: lines("x = norm(hidden - hidden.mean(1, keepdim=True))")},
         "not causal.*in training",
     ),
     "a leak ahead of a table": (
