@@ -107,7 +107,7 @@ def test_without_the_flag_each_command_refuses_and_runs_nothing_of_the_folder(na
         ["sample", run],
         ["export", run, out],
         ["compress", run, pairs, out],
-        ["decompress", run, pairs, out],
+        ["decompress", run, Path(__file__).parent / "fixtures/released/empty.elz", out],
         ["finetune", "sft", run, pairs, "--out", out],
         ["finetune", "grpo", run, pairs, "--out", out],
         ["finetune", "eval", run, pairs],
