@@ -208,3 +208,11 @@ def test_a_knob_of_the_other_kind_of_ttt_is_named():
     [warning] = warnings(PRESET="golf", TTT_LR="0.01")
     assert "TTT_LR" in warning and "TTT_LORA_RANK=0" in warning
     assert not warnings(PRESET="golf", TTT_LR="0.01", TTT_LORA_RANK="0")
+
+
+def test_golf_carries_keys_over_less_than_a_row_at_any_size():
+    def window(**env):
+        return elt.Windows.plan(elt.load_config(dict(PRESET="golf", **env)), 10**6).attention
+
+    assert (window(), window(TRAIN_SEQ_LEN="512")) == (2688, 448)
+    assert (window(EVAL_STRIDE="64"), window(ATTN_WINDOW="1024"), window(EVAL_SEQ_LEN="3000")) == (3072, 1024, 3000)
