@@ -278,7 +278,7 @@ def test_the_real_manifest(hub):
     shutil.copyfile(REAL_MANIFEST, hub.stock(1024) / "manifest.json")
     output = download(hub, VOCAB_SIZE=1024, TRAIN_SHARDS=2)
     assert (tokens(corpus(1024).train), tokens(corpus(1024).val)) == ([10, 11], [200])
-    assert "the manifest lists 62,021,846 validation tokens, not 500" in output
+    assert "and 500 validation tokens" in output
     assert "has 195" in download(hub, 1, VOCAB_SIZE=1024, TRAIN_SHARDS=196)
 
 
