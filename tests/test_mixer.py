@@ -382,3 +382,18 @@ def test_a_repeated_phrase_is_nearly_free_in_any_vocabulary(vocab):
         evidence = elt.network_evidence(uniform.expand(len(targets), -1), proposed, torch.from_numpy(targets))
         nats = mixer.score(proposal, evidence.numpy())
     assert 0 < nats.mean() < 0.05
+
+
+def test_tokens_above_16_bits_sum_to_one_over_every_possible_next_token():
+    vocab = 151_936
+    pieces = [b" %d" % token for token in range(vocab)]
+    tokens = np.resize([70_000, 4464, 135_536, 151_935, 70_000, 9], 150).tolist()  # the first three share 16 bits
+    uniform = torch.full((vocab,), -math.log(vocab))
+    mixer = elt.Mixer(config(cache_enabled=True), pieces, BOS, tokens[0])
+    for token in tokens[1:]:
+        mixer.predict(uniform)
+        mixer.update(token)
+    mixer.predict(uniform)
+    probs = np.full(vocab, 1 / vocab)
+    mixer.library.mixer_distribution(mixer.state, probs, vocab)  # `predict` would normalise them again
+    assert probs.sum() == pytest.approx(1, abs=1e-4) and probs.max() > 100 / vocab
