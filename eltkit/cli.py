@@ -28,13 +28,14 @@ COMMANDS = {
     "sweep": Command("experiments.sweep", "run a grid of settings over seeds, and say which is better"),
     "compare": Command("experiments.compare", "statistics and a verdict for runs that exist"),
     "report": Command("report", "one HTML page, or TensorBoard events, for some runs"),
+    "score": Command("score.command", "a Hugging Face model's bits per byte, alone and with our mixer"),
     "sample": Command("commands.sample", "generate text at any depth"),
     "export": Command("export", "write a Hugging Face folder"),
     "finetune": Command("finetune", "supervised fine-tuning and GRPO"),
     "bench": Command("bench", "the benchmarks behind the docs' figures"),
 }
 BENCHMARKS = {
-    "mixer": Command("bench.mixer", "the mixer's gain over GPT-2, its speed, and the random-token demonstration"),
+    "mixer": Command("bench.mixer", "the mixer's gain over a network, its speed, and the random-token demonstration"),
     "eval": Command("bench.eval", "the carried network pass against stride 64"),
     "quant": Command("bench.quant", "both quantization recipes at the same size"),
     "step": Command("bench.step", "the time of a training step, with and without ILSD"),

@@ -4,12 +4,12 @@ tests/test_layout.py holds the kit to these lists, and the lists to what the kit
 """
 
 FOR_EVERY_JOB = {
-    "errors and files": "UserError require SCRIPT Log read_file write_file write_json compile_c",
+    "errors and files": "UserError require SCRIPT Log read_file write_file write_json compile_c keep_freed_memory",
     "settings": "Shape Config KNOBS SYNONYMS PRESETS show config_from_json",
-    "data": "find_tokenizer Tokenizer Speller train_tokenizer Corpus load_corpus",
-    "the model": "Model Context has_fingerprint",
+    "data": "find_tokenizer Tokenizer Speller train_tokenizer Stream Corpus load_corpus check_denominator",
+    "the model": "Model Context has_fingerprint compute_dtype",
     "the artifact": "OtherModel read_prefix load_model layout_of",
-    "scoring": "Validation prove_scoring",
+    "scoring": "Validation Windows Mixer network_evidence Probe prove prove_scoring",
     "training": "World RunFolder Trainer Batch Step",
 }
 
@@ -22,9 +22,9 @@ OF_A_RUNS_OWN_SCRIPT = """
 
 # A benchmark times or interrupts a part of the script, so it has to name that part.
 FOR_BENCHMARKS_ONLY = {
-    "a run's phases": "main run prepare export_model score_artifact keep_freed_memory graphs_compiled",
-    "training": "parse_knob load_config check_config data_folder model_cap Stream Pretrainer Plan read_checkpoint",
+    "a run's phases": "main run prepare export_model score_artifact graphs_compiled",
+    "training": "parse_knob load_config check_config data_folder model_cap Pretrainer Plan read_checkpoint",
     "the model": "Linear new_model read_rows calibrate",
-    "scoring": "Windows for_scoring predictions",
-    "the mixer": "Mixer Proposal PROPOSALS TARGET_LOG_PROB network_evidence spread_score",
+    "scoring": "for_scoring predictions",
+    "the mixer": "Proposal PROPOSALS TARGET_LOG_PROB spread_score",
 }

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 import train_elt as elt
-from eltkit.codec.text import spell
 from eltkit.runs import add_run_script, open_run
+from eltkit.score import Predictions, Text, load_network
+from eltkit.score.command import add_network_arguments
 from eltkit.tables import table
 from train_elt import Config, Corpus, Mixer, Proposal, network_evidence, require
 
@@ -26,7 +26,6 @@ ROUND_TOKENS = 2**16
 STAND_IN_TOKENS = 2**22
 MOST_STAND_IN_VOCABULARY = 16384
 MOST_RANDOM_TOKENS = 10_000_000
-MOST_GPT2_BYTES = 5_000_000  # its states take about a thousand times the text's memory
 
 
 class Part(NamedTuple):
@@ -51,9 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_script(parser)
     parser.add_argument("--data", default="", help="a folder of shards; by default the built-in corpus")
     parser.add_argument("--tokenizer", default="", help="its tokenizer, if the folder does not hold it")
-    parser.add_argument("--run", type=Path, help="gain: use this run's network, not GPT-2")
-    parser.add_argument("--max-bytes", type=int, help="gain: stop at the last document that ends within this many")
-    parser.add_argument("--cache", type=Path, default=Path("runs/gpt2"), help="gain: where GPT-2's outputs are kept")
+    network = parser.add_mutually_exclusive_group()
+    network.add_argument("--model", default="openai-community/gpt2", help="gain: a Hugging Face model (%(default)s)")
+    network.add_argument("--run", type=Path, help="gain: this run's network, with its own windows and precision")
+    add_network_arguments(parser)
     parser.add_argument("--random-tokens", type=int, default=400_000, help="random: how many (default: %(default)s)")
 
 
@@ -61,9 +61,10 @@ def bits_per_byte(nats: float, text_bytes: int) -> float:
     return nats / math.log(2) / text_bytes
 
 
-def nats_by_part(pieces: list[bytes], bos_id: int, tokens: np.ndarray, network: Iterable[Tensor]) -> dict[str, float]:
-    """Total nats for the network and each of PARTS. `network` gives log-probabilities for consecutive targets."""
-    first = int(tokens[0])
+def nats_by_part(
+    pieces: list[bytes], bos_id: int, first: int, network: Iterable[tuple[np.ndarray, Tensor]]
+) -> dict[str, float]:
+    """Total nats for the network and each of PARTS. `network` gives consecutive targets and log-probabilities."""
     no_bytes = [b""] * len(pieces)
     mixers = {
         name: Mixer(part.cfg, pieces if part.sees_bytes else no_bytes, bos_id, first) for name, part in PARTS.items()
@@ -73,50 +74,52 @@ def nats_by_part(pieces: list[bytes], bos_id: int, tokens: np.ndarray, network: 
         True: Mixer(Config(), pieces, bos_id, first),
     }
     totals = dict.fromkeys(["network", *PARTS], 0.0)
-    done = 0
-    with tqdm(total=len(tokens) - 1, desc="mixing", unit="token") as progress:
-        for log_probs in network:
-            targets = tokens[done + 1 : done + 1 + len(log_probs)].astype(np.int64)
-            proposals = {sees: proposer.propose(targets) for sees, proposer in proposers.items()}
-            evidence = {sees: evidence_for(log_probs, proposal) for sees, proposal in proposals.items()}
-            totals["network"] -= float(evidence[False][:, 0].sum(dtype=np.float64))
-            for name, part in PARTS.items():
-                totals[name] += mixers[name].score(proposals[part.sees_contexts], evidence[part.sees_contexts]).sum()
-            done += len(targets)
-            progress.update(len(targets))
+    for targets, log_probs in network:
+        proposals = {sees: proposer.propose(targets) for sees, proposer in proposers.items()}
+        evidence = {sees: evidence_for(log_probs, proposal) for sees, proposal in proposals.items()}
+        totals["network"] -= float(evidence[False][:, 0].sum(dtype=np.float64))
+        for name, part in PARTS.items():
+            totals[name] += mixers[name].score(proposals[part.sees_contexts], evidence[part.sees_contexts]).sum()
     return totals
 
 
 def evidence_for(log_probs: Tensor, proposal: Proposal) -> np.ndarray:
     rows = max(2**18 // log_probs.shape[1], 1)  # as many as stay in the CPU's cache
-    tokens = torch.from_numpy(proposal.tokens).long()
-    targets = torch.from_numpy(proposal.targets).long()
+    tokens = torch.from_numpy(proposal.tokens).to(log_probs.device).long()
+    targets = torch.from_numpy(proposal.targets).to(log_probs.device).long()
     parts = map(network_evidence, log_probs.split(rows), tokens.split(rows), targets.split(rows))
-    return torch.cat(list(parts)).numpy()
+    return torch.cat(list(parts)).cpu().numpy()
 
 
 @torch.no_grad()
-def gain(args: argparse.Namespace, corpus: Corpus) -> None:
+def over_run(args: argparse.Namespace, corpus: Corpus) -> tuple[dict[str, float], int, int]:
+    """Nats by part, and the documents and bytes that they are for."""
     tokenizer, tokens = corpus.tokenizer, corpus.val.read(0, len(corpus.val))
     documents = np.split(tokens, np.flatnonzero(tokens[1:] == tokenizer.bos_id) + 1)
     sizes = np.cumsum([tokenizer.byte_counts(document).sum() for document in documents])
     count = int((sizes <= (args.max_bytes or math.inf)).sum())
     require(count and sizes[count - 1], f"--max-bytes {args.max_bytes} holds no whole document with text: raise it")
-    documents, text_bytes = documents[:count], int(sizes[count - 1])
-    if args.run:
-        opened, tokens = open_run(args.run, args.run_script), np.concatenate(documents)
-        require(opened.tokenizer.sha256 == tokenizer.sha256, f"{args.run} has another tokenizer than the data")
-        windows = elt.Windows.plan(opened.cfg, len(tokens) - 1)
-        parts = elt.predictions(opened.model, opened.cfg, tokens, windows, range(len(windows)), opened.cfg.loops)
-        totals = nats_by_part(tokenizer.pieces, tokenizer.bos_id, tokens, (part.log_probs for part in parts))
-    else:
-        require(text_bytes <= MOST_GPT2_BYTES, f"GPT-2 takes at most {MOST_GPT2_BYTES:,} bytes: give --max-bytes")
-        from eltkit.bench.gpt2 import Gpt2  # transformers is an extra, and slow to import
+    tokens = np.concatenate(documents[:count])
+    opened = open_run(args.run, args.run_script)
+    require(opened.tokenizer.sha256 == tokenizer.sha256, f"{args.run} has another tokenizer than the data")
+    windows = elt.Windows.plan(opened.cfg, len(tokens) - 1)
+    parts = elt.predictions(opened.model, opened.cfg, tokens, windows, range(len(windows)), opened.cfg.loops)
+    network = ((part.targets.numpy(), part.log_probs) for part in parts)
+    return nats_by_part(tokenizer.pieces, tokenizer.bos_id, int(tokens[0]), network), count, int(sizes[count - 1])
 
-        texts = [spell(tokenizer, document[document != tokenizer.bos_id].tolist()) for document in documents]
-        gpt2 = Gpt2([text.decode(errors="replace") for text in texts], args.cache)
-        print(f"{int(gpt2.logit_bias.count_nonzero())} tokens that the text cannot hold are out of GPT-2's softmax")
-        totals = nats_by_part(gpt2.pieces, gpt2.bos_id, np.append(gpt2.bos_id, gpt2.targets), gpt2.log_probs())
+
+def over_model(args: argparse.Namespace, corpus: Corpus) -> tuple[dict[str, float], int, int]:
+    model = load_network(args.model, args.window, args.stride, args.precision, args.cache)
+    parts = Predictions(model, Text(corpus, args.max_bytes))
+    print(f"{parts.impossible.sum()} tokens that the text cannot hold are out of the softmax")
+    network = ((part.targets, part.log_probs) for part in parts)
+    totals = nats_by_part(parts.pieces, parts.bos_id, parts.bos_id, network)
+    return totals, parts.document_count, parts.text_bytes
+
+
+def gain(args: argparse.Namespace, corpus: Corpus) -> None:
+    elt.keep_freed_memory()
+    totals, count, text_bytes = over_run(args, corpus) if args.run else over_model(args, corpus)
     bpb = {name: bits_per_byte(nats, text_bytes) for name, nats in totals.items()}
     rows = [(name, f"{score:.5f}", f"{bpb['network'] - score:.5f}") for name, score in bpb.items()]
     print(table([f"{count} documents, {text_bytes:,} bytes", "bpb", "gain"], rows), end="\n\n")
@@ -196,7 +199,8 @@ def random(args: argparse.Namespace, corpus: Corpus) -> None:
 
 def run(args: argparse.Namespace) -> None:
     demo_bytes = elt.PRESETS["demo"]["demo_bytes"]
-    corpus = elt.load_corpus(Config(data_path=args.data, tokenizer_path=args.tokenizer, demo_bytes=demo_bytes))
+    cfg = Config(data_path=args.data, tokenizer_path=args.tokenizer, demo_bytes=demo_bytes, val_split=args.split)
+    corpus = elt.load_corpus(cfg)
     corpus.hashes()  # refuses tokens that are outside the vocabulary
     for measure in (random, speed, gain):
         if args.measure in (None, measure.__name__):

@@ -1,0 +1,77 @@
+"""Loading a Hugging Face causal model with none of its own code, or saying why it cannot be loaded."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from train_elt import UserError, require
+
+
+def load_pretrained(name: str) -> tuple[Any, Any]:
+    """The model, on the CPU and in the precision in which it is stored, and its tokenizer."""
+    import transformers  # an extra, and slow to import
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    check_architecture(name, read_config(name))
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        model, found = transformers.AutoModelForCausalLM.from_pretrained(
+            name, trust_remote_code=False, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+    except Exception as error:  # each format of file has errors of its own
+        raise UserError(f"{name} cannot be loaded: {first_line(error)}") from None
+    unset = sorted([*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])])
+    if unset:
+        raise UserError(
+            f"{name} is no whole language model: {unset[0]} is missing from its weights, or of another size"
+        )
+    return model.eval().requires_grad_(False), tokenizer
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def read_config(name: str) -> dict[str, Any]:
+    from huggingface_hub import errors, hf_hub_download
+    from transformers import PreTrainedConfig
+
+    if Path(name).exists():
+        require(Path(name, "config.json").is_file(), f"{name} is no Hugging Face folder: it holds no config.json")
+    else:
+        try:
+            hf_hub_download(name, "config.json")
+        except errors.HFValidationError:
+            raise UserError(f"{name} is no folder, and no name of a model on the hub") from None
+        except errors.GatedRepoError:
+            raise UserError(f"{name} is gated: accept its terms on the hub, and run `hf auth login`") from None
+        except errors.LocalEntryNotFoundError as error:
+            cause = first_line(error.__cause__ or error)  # type: ignore[arg-type]
+            raise UserError(
+                f"{name} is no folder and is not downloaded, and the hub is offline or refused: {cause}"
+            ) from None
+        except errors.HfHubHTTPError:
+            raise UserError(f"{name} is no folder, and the hub has no such model that you may read") from None
+    try:
+        return PreTrainedConfig.get_config_dict(name)[0]
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"the config.json of {name} cannot be read: {first_line(error)}") from None
+
+
+def check_architecture(name: str, config: dict[str, Any]) -> None:
+    """Before any weights are downloaded."""
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    kind = config.get("model_type")
+    if kind not in CONFIG_MAPPING_NAMES:
+        require(
+            "auto_map" not in config,
+            f"{name} needs code of its own, which is never run. If you trust it, load it yourself and give it to "
+            "eltkit.score.Function",
+        )
+        raise UserError(f"this version of Transformers does not know the architecture of {name}, {kind!r}")
+    is_causal = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not config.get("is_encoder_decoder")
+    require(is_causal, f"{name} is no causal language model: its architecture is {kind}")
