@@ -30,7 +30,7 @@ def load_pretrained(name: str) -> tuple[Any, Any]:
     return model.eval().requires_grad_(False), tokenizer
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
@@ -48,7 +48,7 @@ def read_config(name: str) -> dict[str, Any]:
         except errors.GatedRepoError:
             raise UserError(f"{name} is gated: accept its terms on the hub, and run `hf auth login`") from None
         except errors.LocalEntryNotFoundError as error:
-            cause = first_line(error.__cause__ or error)  # type: ignore[arg-type]
+            cause = first_line(error.__cause__ or error)
             raise UserError(
                 f"{name} is no folder and is not downloaded, and the hub is offline or refused: {cause}"
             ) from None
@@ -63,7 +63,10 @@ def read_config(name: str) -> dict[str, Any]:
 def check_architecture(name: str, config: dict[str, Any]) -> None:
     """Before any weights are downloaded."""
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    )
 
     kind = config.get("model_type")
     if kind not in CONFIG_MAPPING_NAMES:
@@ -75,3 +78,5 @@ def check_architecture(name: str, config: dict[str, Any]) -> None:
         raise UserError(f"this version of Transformers does not know the architecture of {name}, {kind!r}")
     is_causal = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not config.get("is_encoder_decoder")
     require(is_causal, f"{name} is no causal language model: its architecture is {kind}")
+    is_encoder = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (config.get("is_decoder") or config.get("causal"))
+    require(not is_encoder, f"{name} is not causal: it is a {kind} encoder, in which each token sees those after it")

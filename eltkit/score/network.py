@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -44,6 +45,11 @@ class Network(nn.Module):
         """[n, D] -> [n, V], in parts that fit in a GPU's memory or in a CPU's cache."""
         for part in states.split(self.part_rows):
             yield part.float()
+
+    @contextmanager
+    def ready_for_float64(self) -> Iterator[None]:
+        """Within it the network rounds nothing, and uses only kernels that take float64."""
+        yield
 
     @property
     def part_rows(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eltkit.score.cache import Cache, identity
-from eltkit.score.hub import load_pretrained
+from eltkit.score.hub import first_line, load_pretrained
 from eltkit.score.network import Function, Network, best_device
 from eltkit.score.vocabulary import TransformersVocabulary
-from train_elt import Config, compute_dtype, require
+from train_elt import Config, UserError, compute_dtype, require
 
 DEFAULT_WINDOW = 2048
 HEAD_ROWS = 256  # fewer would leave a CPU waiting for the head's weights
@@ -42,14 +43,14 @@ class CentredHead(nn.Module):
         self.register_buffer("bias", F.linear(centre, weight, head.bias))
         self.register_buffer("weight", weight.to(dtype))
 
-    def shifted(self, states: Tensor, part_rows: int) -> Iterator[Tensor]:
+    def shifted(self, states: Tensor, dtype: torch.dtype, part_rows: int) -> Iterator[Tensor]:
         """The logits less a number for each row, which a softmax ignores."""
-        products = F.linear((states - self.centre).to(self.weight.dtype), self.weight)
+        products = F.linear((states - self.centre).to(dtype), self.weight)
         for part in products.split(part_rows):
             yield part.float().add_(self.bias)
 
-    def forward(self, states: Tensor) -> Tensor:
-        [shifted] = self.shifted(states, len(states))
+    def forward(self, states: Tensor, dtype: torch.dtype) -> Tensor:
+        [shifted] = self.shifted(states, dtype, len(states))
         return shifted.add_((states.float() @ self.mean_row)[:, None])
 
 
@@ -70,7 +71,6 @@ class Pretrained(Network):
             raise NoLinearHead
         self.model = model
         self.dtype = dtype
-        self.state_dtype = torch.float32 if dtype == torch.float32 else torch.float16
         self.size, self.width = head.weight.shape
         self.require_logit_for_each_token()
         if cache:
@@ -83,13 +83,37 @@ class Pretrained(Network):
         spread = torch.linspace(-100, 100, self.size, device=self.device)[None]
         self.bends_logits = not torch.equal(self.finish(spread.clone()), spread)
 
+    @property
+    def state_dtype(self) -> torch.dtype:
+        """States are of moderate size, so float16 keeps three more bits of them than bfloat16."""
+        return torch.float16 if self.dtype == torch.bfloat16 else self.dtype
+
     def settings(self) -> str:
         """All that decides the states of a row, besides the weights. The config names the version of Transformers."""
         return f"{type(self.model).__name__} {self.dtype} {self.device.type} {self.model.config.to_json_string()}"
 
     def run(self, tokens: Tensor) -> Tensor:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            return self.model(input_ids=tokens, use_cache=False).logits
+        try:
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+                return self.model(input_ids=tokens, use_cache=False).logits
+        except (IndexError, RuntimeError) as error:  # too few positions, too little memory, or no such kernel
+            raise UserError(
+                f"{self.vocabulary.name} fails in {self.dtype} on rows of {tokens.size(1):,} tokens, so try another "
+                f"--window or --precision: {first_line(error)}"
+            ) from error
+
+    @contextmanager
+    def ready_for_float64(self) -> Iterator[None]:
+        config = self.model.config
+        dtype = self.dtype
+        kernels = config._experts_implementation
+        self.dtype = torch.float64
+        config._experts_implementation = "eager"
+        try:
+            yield
+        finally:
+            self.dtype = dtype
+            config._experts_implementation = kernels
 
     def states(self, tokens: Tensor) -> Tensor:
         entered = []
@@ -112,9 +136,9 @@ class Pretrained(Network):
     def logits(self, states: Tensor) -> Iterator[Tensor]:
         for block in states.split(max(HEAD_ROWS, self.part_rows)):
             if self.bends_logits:
-                yield from self.finish(self.head(block)).split(self.part_rows)
+                yield from self.finish(self.head(block, self.dtype)).split(self.part_rows)
             else:
-                yield from self.head.shifted(block, self.part_rows)
+                yield from self.head.shifted(block, self.dtype, self.part_rows)
 
 
 def prepare(model: Any, dtype: torch.dtype, device: torch.device) -> None:
@@ -125,6 +149,7 @@ def prepare(model: Any, dtype: torch.dtype, device: torch.device) -> None:
     head = model.get_output_embeddings()
     for module in list(model.modules()):
         is_matrix = isinstance(module, nn.Linear | Conv1D) and module is not head
+        is_matrix |= type(module).__name__.endswith("Experts")  # their matrices are stacked
         for parameter in module.parameters(recurse=False):
             parameter.data = parameter.data.to(device, dtype if is_matrix else torch.float32)
         if isinstance(module, Conv1D):

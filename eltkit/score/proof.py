@@ -2,15 +2,32 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from types import SimpleNamespace
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from eltkit.score.hub import first_line
 from eltkit.score.network import Function, Network
 from train_elt import Probe, UserError, prove
 
 SHORT_ROW = 11
+
+
+class FromFloat64(torch.overrides.TorchFunctionMode):
+    """Within it every operand is widened as it is used, so a large model needs no copy in float64."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(value: Any) -> Any:
+            return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+        kwargs = kwargs or {}
+        if function is F.embedding or function.__name__ in ("__get__", "__getitem__"):  # these compute nothing
+            return function(*args, **kwargs)
+        return function(*map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
 
 
 class AsModel(nn.Module):
@@ -25,17 +42,35 @@ class AsModel(nn.Module):
         vocabulary = network.vocabulary
         self.shape = SimpleNamespace(vocab_size=min(len(vocabulary.pieces), network.size), bos_id=vocabulary.opener)
         self.embed = nn.Embedding(1, 1, device=network.device)  # a Probe takes its device and precision from this
-        self.dtype = network.dtype
+        self.dtype = torch.float32
+
+    def __deepcopy__(self, memo: Any) -> AsModel:
+        """The proof raises a copy to float64. Ours shares the network, and `to` leaves that alone."""
+        return AsModel(self.network, self.with_head)
+
+    def to(self, dtype: torch.dtype) -> AsModel:  # type: ignore[override]
+        self.embed.to(dtype)
+        return self
+
+    def precision(self) -> ExitStack:
+        stack = ExitStack()
+        if self.dtype == torch.float64:
+            stack.enter_context(self.network.ready_for_float64())
+            stack.enter_context(FromFloat64())
+        return stack
 
     def context(self, tokens: Tensor, window: int) -> None:
         return None
 
     def forward(self, tokens: Tensor, loops: int, context: None) -> Tensor:
-        self.network.dtype = self.dtype  # the proof raises it in its own copy
-        return self.network.states(tokens)
+        with self.precision():
+            return self.network.states(tokens)
 
     def logits(self, states: Tensor, tokens: Tensor) -> Tensor:
-        return torch.cat(list(self.network.logits(states))) if self.with_head else states
+        if not self.with_head:
+            return states
+        with self.precision():
+            return torch.cat(list(self.network.logits(states)))
 
 
 def try_probe(network: Network, rows: int, length: int, with_head: bool) -> None:
@@ -49,8 +84,8 @@ def try_probe(network: Network, rows: int, length: int, with_head: bool) -> None
     except (RuntimeError, TypeError) as error:
         raise UserError(
             f"{probe.path} is not shown to be causal, so its score would be no code length: changing later tokens "
-            f"moves an earlier output by {drift:.2g}. Only a module that runs in float64 can show that to be rounding, "
-            f"and this failed there ({str(error).splitlines()[0]})"
+            f"moves an earlier output by {drift:.2g}. A pass in float64 could show that to be rounding, "
+            f"but it failed ({first_line(error)})"
         ) from None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 from train_elt import Tokenizer, UserError, require
@@ -73,6 +74,8 @@ class TransformersVocabulary(Vocabulary):
 
         tokens = tokenizer.get_vocab()
         require(len(tokens) > len(self.special), f"{name} has no tokenizer: save one beside the model")
+        returned = tokenizer.decode(self.encode("a"), clean_up_tokenization_spaces=False)
+        self.added_space = " " if returned == " a" else ""
         spell = byte_level_speller() if tokenizer.convert_tokens_to_string(["a", "Ġa"]) == "a a" else piece_bytes
         self.pieces = [b""] * (max(tokens.values()) + 1)
         for piece, token in tokens.items():
@@ -93,7 +96,7 @@ class TransformersVocabulary(Vocabulary):
         return [letter for letter in letters if letter is not None and letter not in self.special]
 
     def decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False).removeprefix(self.added_space)
 
 
 def piece_bytes(piece: str) -> bytes:
@@ -103,7 +106,7 @@ def piece_bytes(piece: str) -> bytes:
     return piece.replace(SPACE_MARK, " ").encode()
 
 
-def byte_level_speller() -> Any:
+def byte_level_speller() -> Callable[[str], bytes]:
     """For GPT-2's notation, in which each byte has a printable letter."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
