@@ -14,22 +14,23 @@ MAGIC = b"ELZ"
 # A release that changes one bit of any probability takes the next number, and freezes the decoder before it.
 VERSION = 2
 PREFIX = struct.Struct("<3sBI")  # magic, version, CRC-32 of the body, which is the rest
-FIELDS = struct.Struct("<8s4s4sI12s")
+FIELDS = struct.Struct("<8s4sB3sI12s")
 HEADER_BYTES = PREFIX.size + FIELDS.size
 # A header may claim any count, and decoding takes memory and time for each token. So beyond its first FREE_TOKENS, a
 # file must hold a byte of code for every TOKENS_A_BYTE. The encoder pads a text that compresses better than that.
 FREE_TOKENS = 10_000_000
 TOKENS_A_BYTE = 100
-MOST_TEXT_BYTES = 100_000_000  # about a day's work
-MOST_FILE_BYTES = 10 * MOST_TEXT_BYTES  # a token costs at most three bytes, and a byte of text is at most two tokens
+MOST_TEXT_BYTES = 100_000_000  # hours of work for a small model
+MOST_FILE_BYTES = 10 * MOST_TEXT_BYTES  # a token costs under five bytes, and a byte of text is at most two tokens
 
 
 class Fields(NamedTuple):
-    """What opens the body. The first three stand for all that decides the probabilities."""
+    """What opens the body. The first four stand for all that decides the probabilities."""
 
     model_hash: bytes
     knobs_hash: bytes
-    platform_hash: bytes
+    path: int  # how the model was run
+    network_hash: bytes
     tokens: int
     text_hash: bytes
 
@@ -50,7 +51,7 @@ def unseal(blob: bytes) -> tuple[int, bytes]:
     require(1 <= version <= VERSION, f"the input has the unknown format {version}: it is damaged, or needs a newer elt")
     body = blob[PREFIX.size :]
     require(zlib.crc32(body) == checksum, "the input is truncated or damaged: its checksum fails")
-    tokens = Fields(*FIELDS.unpack_from(body)).tokens  # every format so far has these fields
+    tokens = Fields(*FIELDS.unpack_from(body)).tokens  # every format so far has it in this place
     require(
         len(blob) - HEADER_BYTES >= least_code_bytes(tokens),
         f"the input is damaged: it claims {tokens:,} tokens in {len(blob):,} bytes, and the limit is "

@@ -9,7 +9,7 @@ FOR_EVERY_JOB = {
     "data": "find_tokenizer Tokenizer Speller train_tokenizer Stream Corpus load_corpus check_denominator",
     "the model": "Model Context has_fingerprint compute_dtype",
     "the artifact": "OtherModel read_prefix load_model layout_of",
-    "scoring": "Validation Windows Mixer network_evidence Probe prove prove_scoring",
+    "scoring": "Validation Windows MIXER_SOURCE Mixer network_evidence Probe prove prove_scoring",
     "training": "World RunFolder Trainer Batch Step",
 }
 
@@ -18,6 +18,7 @@ OF_A_RUNS_OWN_SCRIPT = """
     SCRIPT UserError OtherModel has_fingerprint open_model load_model layout_of calibrate check_cap prove_scoring
     KNOBS PRESETS given_knobs load_config check_config config_from_json Tokenizer
     Context rotary_tables followers Windows Learner Mixer World RunFolder Trainer
+    Log MIXER_SOURCE headline_nats DocumentLearner ChunkContext document_pieces lay_out
 """
 
 # A benchmark times or interrupts a part of the script, so it has to name that part.

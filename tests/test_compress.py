@@ -6,6 +6,7 @@ import math
 import os
 import zlib
 
+import edits
 import numpy as np
 import pytest
 import sentencepiece as spm
@@ -18,11 +19,13 @@ pytest.importorskip("tqdm")
 import train_elt as elt
 from eltkit import codec, elz
 from eltkit.cli import dispatch
-from eltkit.codec import HEADER_BYTES, coder, compress, decompress
+from eltkit.codec import HEADER_BYTES, compress, decompress, proof, prove, range_coder
+from eltkit.codec.predictor import Predictor
 from eltkit.runs import open_run
 
 TEXT = "".join(f"def power_{n}(x):\n    return x ** {n * n}  # naïve\n\n" for n in range(60)).encode()
 LEARNING = {"eval_seq_len": 8, "ttt_enabled": True, "ttt_optimizer": "adam", "ttt_lr": 3e-3, "ttt_chunk_tokens": 100}
+LORA = {"eval_seq_len": 8, "ttt_enabled": True, "ttt_lora_rank": 2, "ttt_lora_lr": 3e-3, "ttt_chunk_size": 7}
 
 
 @pytest.fixture(scope="module")
@@ -39,10 +42,27 @@ def with_knobs(run, **knobs):
     return dataclasses.replace(run, cfg=dataclasses.replace(run.cfg, **knobs))
 
 
-def distributions(run, tokens):
-    seen = []
-    codec.replay(run, len(tokens), lambda probs: seen.append(probs) or tokens[len(seen) - 1])
-    return np.array(seen)
+def with_edit(run, folder, edit):
+    """The same weights in an edited script."""
+    model = edits.edited_script(folder, edit).Model(run.cfg).requires_grad_(False).eval()
+    model.load_state_dict(run.model.state_dict())
+    return dataclasses.replace(run, model=model)
+
+
+def charged_nats(replay, run, tokens):
+    nats = []
+
+    def charge(probs):
+        token = int(tokens[len(nats) + 1])
+        nats.append(-math.log(probs[token]))
+        return token
+
+    replay(run, len(tokens) - 1, charge)
+    return nats
+
+
+def headline(run, tokens):
+    return elt.headline_nats(run.model, run.cfg, run.tokenizer, tokens, elt.World(), elt.Log()).headline
 
 
 def resealed(blob):
@@ -55,14 +75,32 @@ def resealed(blob):
         {"eval_seq_len": 8, "ppm_enabled": False, "eval_l": 1},
         {"eval_seq_len": 40, "eval_stride": 24, "cache_enabled": True},
         LEARNING,
-        LEARNING | {"ppm_enabled": False, "ttt_optimizer": "sgd", "ttt_lr": 0.1, "ttt_epochs": 2, "eval_stride": 8},
     ],
 )
-def test_each_token_costs_what_the_headline_charges(run, knobs):
+def test_a_file_charges_each_token_what_the_headline_does_without_test_time_training(run, knobs):
     run, tokens = with_knobs(run, **knobs), run.tokenizer.stream([TEXT.decode()])[:300]
-    expected = elt.headline_nats(run.model, run.cfg, run.tokenizer, tokens, elt.World(), elt.Log())[0]
-    nats = -np.log(distributions(run, tokens[1:].tolist())[np.arange(len(expected)), tokens[1:]])
-    np.testing.assert_allclose(nats, expected, atol=5e-3)
+    expected = headline(with_knobs(run, ttt_enabled=False), tokens)
+    np.testing.assert_allclose(charged_nats(codec.replay, run, tokens), expected, atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("knobs", "length"),
+    [
+        (LEARNING, 300),
+        (
+            LEARNING | {"ppm_enabled": False, "ttt_optimizer": "sgd", "ttt_lr": 0.1, "ttt_epochs": 2, "eval_stride": 8},
+            300,
+        ),
+        (LORA | {"ttt_piece_tokens": 30}, 70),
+    ],
+)
+def test_the_proof_charges_each_token_what_the_whole_headline_does(run, knobs, length):
+    shape = {"vocab_size": run.tokenizer.size, "ngram_heads": (1, 2), "token_shift": True}
+    run = dataclasses.replace(with_knobs(run, **knobs, **shape), model=random_model(**shape))
+    tokens = run.tokenizer.stream([TEXT.decode()])[:length]
+    expected = headline(run, tokens)
+    assert np.abs(expected - headline(with_knobs(run, ttt_enabled=False), tokens)).max() > 0.05
+    np.testing.assert_allclose(charged_nats(proof.replay_headline, run, tokens), expected, atol=5e-3)
 
 
 def test_the_size_is_the_total_that_the_script_reports(run, tiny_run, tmp_path):
@@ -70,26 +108,52 @@ def test_the_size_is_the_total_that_the_script_reports(run, tiny_run, tmp_path):
     result = run_tiny(tmp_path / "run", tmp_path, ARTIFACT=tiny_run / "model.elt")
     reported = result["val_loss"] * result["val_tokens"] / math.log(2) / 8
     assert HEADER_BYTES <= 64
-    assert -1 <= len(compress(run, TEXT)) - HEADER_BYTES - reported <= 8, "the coder ends on a whole 32-bit word"
+    assert -1 <= len(compress(run, TEXT)) - HEADER_BYTES - reported <= 1.2, "the coder ends on a whole byte"
 
 
-def test_probabilities_do_not_depend_on_the_thread_count(run):
-    wide = random_model(vocab_size=run.tokenizer.size, model_dim=128, l_max=1, num_layers=2)
-    run = dataclasses.replace(with_knobs(run, **LEARNING | {"ttt_chunk_tokens": 300}, l_max=1), model=wide)
-    tokens, results, before = run.tokenizer.encode([TEXT.decode()])[0][:360], [], torch.get_num_threads()
+def test_the_thread_count_is_left_as_it_was(run, blob):
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
     try:
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
-            results.append(distributions(run, tokens))
-            assert torch.get_num_threads() == threads
+        assert compress(run, TEXT[:100]) == blob
+        assert torch.get_num_threads() == 3
     finally:
         torch.set_num_threads(before)
-    assert np.array_equal(*results)
 
 
-def test_a_round_trip_with_test_time_training_leaves_the_run_as_it_was(run):
-    run = with_knobs(run, **LEARNING)
-    assert decompress(run, compress(run, TEXT[:500])) == TEXT[:500]
+@pytest.mark.parametrize(("knobs", "length"), [(LEARNING, 400), (LORA, 30)])
+def test_the_proof_makes_a_round_trip_with_test_time_training_and_leaves_the_run_as_it_was(run, blob, knobs, length):
+    code_bytes, score_bytes = prove(with_knobs(run, **knobs), TEXT[:length])
+    assert code_bytes == pytest.approx(score_bytes, abs=1.2)
+    assert compress(run, TEXT[:100]) == blob
+
+
+def test_the_proof_fails_for_a_score_that_no_decoder_can_reach(run, monkeypatch):
+    score = elt.Mixer.score
+    monkeypatch.setattr(elt.Mixer, "score", lambda *arguments: 0.9 * score(*arguments))
+    with pytest.raises(elt.UserError, match="the proof failed: the script scores the text at"):
+        prove(run, TEXT[:100])
+
+
+def test_a_model_with_no_exact_kernel_writes_no_file_and_is_still_proved(run, tmp_path):
+    run = with_edit(run, tmp_path, edits.in_block("pass", "x = x + 0.1 * x.erfc()"))
+    with pytest.raises(elt.UserError, match="uses `erfc`.*--prove"):
+        compress(run, TEXT[:30])
+    code_bytes, score_bytes = prove(run, TEXT[:30])
+    assert code_bytes == pytest.approx(score_bytes, abs=1.2)
+
+
+@pytest.mark.parametrize("sharpness", [0, 3, 300])
+def test_the_range_coder_spends_the_tokens_bits_and_at_most_a_byte_more(sharpness):
+    generator = np.random.default_rng(0)
+    rows = torch.from_numpy(generator.normal(size=(3000, 9)) * sharpness).softmax(-1).numpy()
+    tokens = generator.integers(9, size=len(rows)).tolist()
+    encoder = range_coder.Encoder(tokens)
+    assert list(map(encoder, rows)) == tokens
+    code = encoder.finish()
+    assert list(map(range_coder.Decoder(code), rows)) == tokens
+    bits = -np.log2(1 + np.floor(rows[range(len(rows)), tokens] * 2**36)).sum() + 36 * len(rows)
+    assert 0 <= len(code) - bits / 8 <= 1.01
 
 
 @pytest.mark.parametrize(
@@ -151,7 +215,7 @@ def test_a_count_that_the_code_cannot_hold_is_refused_before_decoding(run, blob,
 
 def test_decoding_stops_where_the_code_ends(run, blob, monkeypatch):
     seen = []
-    monkeypatch.setattr(coder, "categorical", lambda probs, exact=coder.categorical: seen.append(1) or exact(probs))
+    monkeypatch.setattr(Predictor, "update", lambda *given, exact=Predictor.update: seen.append(exact(*given)))
     with pytest.raises(elt.UserError, match="did not restore the text"):
         decompress(run, resealed(claiming(20_000, blob)[:100]))
     assert len(seen) < 2000
@@ -185,17 +249,32 @@ def test_another_model_and_other_knobs_are_named(run, blob):
         decompress(with_knobs(run, ppm_order=2), blob)
 
 
-def test_another_platform_is_blamed_only_if_it_rounds_differently(run, blob, monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "9.9")
-    assert decompress(run, blob) == TEXT[:100]
-    monkeypatch.setattr(coder, "categorical", lambda probs, exact=coder.categorical: exact(probs**1.01))
-    with pytest.raises(elt.UserError, match="another version of torch"):
-        decompress(run, blob)
+def test_knobs_that_change_no_probability_shut_no_file_out(run, blob):
+    assert decompress(with_knobs(run, **LORA | {"eval_seq_len": 0}, cache_tau=1, ppm_spread=True), blob) == TEXT[:100]
+
+
+def test_a_comment_or_a_new_knob_in_the_script_shuts_no_file_out(run, blob, tmp_path):
+    edit = {"    ppm_order: int = knob(": '    ppm_new: int = knob(0, "new")  # a comment\n    ppm_order: int = knob('}
+    assert decompress(with_edit(run, tmp_path, edit), blob) == TEXT[:100]
+
+
+def test_a_script_that_rounds_the_same_model_in_another_way_is_named(run, blob, tmp_path):
+    with pytest.raises(elt.UserError, match="orders its arithmetic in another way.*--run-script"):
+        decompress(with_edit(run, tmp_path, edits.in_block("pass", "x = x / 3 * 3")), blob)
 
 
 def test_a_network_that_diverges_is_an_error(run):
-    with pytest.raises(elt.UserError, match="not finite"):
-        compress(with_knobs(run, **LEARNING | {"ttt_lr": 1e30}), TEXT[:500])
+    with pytest.raises(elt.UserError, match="not finite: lower TTT_LR"):
+        prove(with_knobs(run, **LEARNING | {"ttt_lr": 1e30}), TEXT[:500])
+
+
+def test_the_command_proves_in_place_of_writing(tiny_run, tmp_path, capsys):
+    (tmp_path / "text").write_bytes(TEXT[:100])
+    start = ["compress", str(tiny_run), str(tmp_path / "text")]
+    assert dispatch([*start, "--prove"]) == 0
+    assert "and back" in capsys.readouterr().out
+    assert dispatch(start) == dispatch([*start, str(tmp_path / "out"), "--prove"]) == 1
+    assert os.listdir(tmp_path) == ["text"]
 
 
 def test_the_commands_round_trip_and_overwrite_nothing(tiny_run, tmp_path, capsys):

@@ -82,7 +82,7 @@ def test_compression_restores_the_text_at_the_score_without_lora(run, tmp_path, 
     text, packed, back = (tmp_path / name for name in ("a.txt", "a.elz", "back.txt"))
     text.write_bytes(TEXTS[0].encode())
     assert dispatch(["compress", str(run.folder), str(text), str(packed)]) == 0
-    assert "LoRA test-time training is left out" in capsys.readouterr().err
+    assert "files leave test-time training out" in capsys.readouterr().err
     assert dispatch(["decompress", str(run.folder), str(packed), str(back)]) == 0
     assert back.read_bytes() == text.read_bytes()
     cfg = dataclasses.replace(run.cfg, ttt_enabled=False)

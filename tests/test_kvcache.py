@@ -102,42 +102,6 @@ def test_memory_follows_the_window_and_not_the_text():
     assert sizes[0] == sizes[1]
 
 
-def new_stepper(model, loops, span):
-    pytest.importorskip("constriction")
-    pytest.importorskip("tqdm")
-    from eltkit.codec.stepper import Stepper
-
-    return Stepper(model, loops, model.shape.window, span)
-
-
-def assert_steps_match(stepper, model, tokens, prefix):
-    stepper.restart(tokens[:prefix].numpy())
-    log_probs = torch.stack([stepper.feed(token) for token in tokens[prefix:].tolist()])
-    expected = model.logits(model(tokens[None], stepper.loops), tokens[None])[0, prefix:].log_softmax(-1)
-    torch.testing.assert_close(log_probs, expected, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("loops", [1, 4])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_the_recorded_step_equals_the_full_pass(shape, loops):
-    model = random_model(**SHAPES[shape], num_heads=4, num_kv_heads=2, rope_dims=4)
-    stepper = new_stepper(model, loops, MOST_FED + 40)
-    for length, prefix in (MOST_FED + 40, MOST_FED + 5), (60, 0), (30, 6):
-        tokens = text(model, 1, length)[0]
-        tokens[[3, 20]] = model.shape.bos_id
-        assert_steps_match(stepper, model, tokens, prefix)
-
-
-def test_the_recorded_step_follows_the_weights_and_knows_its_span():
-    model = random_model(**EVERY_PIECE | RECORD_PIECES)
-    stepper = new_stepper(model, 2, 9)
-    for parameter in model.parameters():
-        parameter.mul_(1.1)
-    assert_steps_match(stepper, model, text(model, 1, 9)[0], 0)
-    with pytest.raises(ValueError, match="at most 9"):
-        stepper.feed(5)
-
-
 def test_a_new_piece_needs_nothing_but_the_hooks():
     def with_convolution(x, branch, context):
         before = context.previous(x)
@@ -147,4 +111,3 @@ def test_a_new_piece_needs_nothing_but_the_hooks():
     model.blocks[1].read = with_convolution
     tokens, cache = text(model, 1, 12), Cache(model)
     assert_same(model, torch.cat([cache.feed(part) for part in tokens.split(1, 1)], 1), model(tokens))
-    assert_steps_match(new_stepper(model, 3, 12), model, tokens[0], 4)

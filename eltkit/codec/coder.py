@@ -1,48 +1,40 @@
-"""Range coding of a text under the distributions that `replay` gives."""
+"""Writing and reading files: a header, and the text's range code under the run's scorer."""
 
 from __future__ import annotations
 
-import math
-
-import constriction
-import numpy as np
-
 from eltkit.codec import legacy
-from eltkit.codec.header import knobs_hash, model_hash, platform_hash, text_hash
-from eltkit.codec.loop import replay
+from eltkit.codec.header import knobs_hash, model_hash, network_hash, text_hash
+from eltkit.codec.networks import MISFITS, Path
+from eltkit.codec.range_coder import Astray, Decoder, Encoder
+from eltkit.codec.scorer import Scorer, exactly
+from eltkit.codec.selfcheck import check_arithmetic
 from eltkit.codec.text import exact_tokens, spell
 from eltkit.elz import FIELDS, MOST_TEXT_BYTES, Fields, least_code_bytes, seal, unseal
 from eltkit.runs import Run
 from eltkit.runs.folder import read_settings
 from train_elt import UserError, require
 
-WORD = np.dtype("<u4")  # the unit of the range coder's output
-# A token costs at least what it would if it were this much likelier, however the coder rounds.
-MOST_ROUNDING = 2**-12
+ASTRAY = "decoding did not restore the text, so nothing was written: the input is damaged, or the mixer was edited"
+OTHER_ARITHMETIC = (
+    "the input was made with this model, but by a script that orders its arithmetic in another way: "
+    "add --run-script if it was made with that, and leave it out if it was not"
+)
 
 
-def categorical(probs: np.ndarray) -> constriction.stream.model.Categorical:
-    return constriction.stream.model.Categorical(probs, lazy=True)
-
-
+@exactly()
 def compress(run: Run, data: bytes, progress: bool = False) -> bytes:
-    """The code of some UTF-8 text."""
+    """The code of some UTF-8 text, which any machine can decode with the same run."""
     require(len(data) <= MOST_TEXT_BYTES, f"the text has more than the limit of {MOST_TEXT_BYTES:,} bytes: split it")
     tokens = exact_tokens(run.tokenizer, data)
-    remaining = iter(tokens)
-    encoder = constriction.stream.queue.RangeEncoder()
-
-    def encode_token(probs: np.ndarray) -> int:
-        token = next(remaining)
-        encoder.encode(token, categorical(probs))
-        return token
-
-    replay(run, len(tokens), encode_token, progress)
-    fields = Fields(model_hash(run), knobs_hash(run), platform_hash(), len(tokens), text_hash(data))
-    code = encoder.get_compressed().astype(WORD).tobytes()
-    least_words = math.ceil(least_code_bytes(len(tokens)) / WORD.itemsize)
-    padded = code.ljust(least_words * WORD.itemsize, b"\0")  # zeros are what the decoder reads past the end anyway
-    return seal(FIELDS.pack(*fields) + padded)
+    check_arithmetic(for_writing=True)
+    scorer = Scorer(run, len(tokens))
+    fields = Fields(
+        model_hash(run), knobs_hash(scorer), scorer.path, network_hash(scorer), len(tokens), text_hash(data)
+    )
+    encoder = Encoder(tokens)
+    scorer.replay(encoder, progress, known=tokens)
+    code = encoder.finish().ljust(least_code_bytes(len(tokens)), b"\0")  # the decoder reads zeros past the end anyway
+    return seal(FIELDS.pack(*fields) + code)
 
 
 def decompress(run: Run, blob: bytes, progress: bool = False) -> bytes:
@@ -58,39 +50,29 @@ def legacy_scorer(run: Run) -> legacy.Scorer:
     return legacy.Scorer(read_settings(run.folder), run.model.state_dict(), run.tokenizer.proto, run.model_sha256)
 
 
-def astray(fields: Fields) -> UserError:
-    """Another platform may well round in the same way, so it is only blamed once decoding has failed."""
-    if fields.platform_hash == platform_hash():
-        cause = "the input is damaged, or was made with another kind of CPU or C compiler"
-    else:
-        cause = "the input was made with another kind of CPU, or another version of torch, the C library or elt"
-    return UserError(f"decoding did not restore the text, so nothing was written: {cause}")
-
-
-def decode(run: Run, body: bytes, progress: bool) -> bytes:
-    fields = Fields(*FIELDS.unpack_from(body))
+def scorer_of(run: Run, fields: Fields) -> Scorer:
+    """The scorer that wrote a file."""
     same_model = fields.model_hash == model_hash(run)
     require(same_model, f"the input was made with another model, whose SHA-256 begins {fields.model_hash.hex()}")
-    same_knobs = fields.knobs_hash == knobs_hash(run)
-    require(same_knobs, "the input was made with this model under other EVAL_, PPM_, CACHE_ or TTT_ knobs")
-    words = body[FIELDS.size :]
-    if len(words) % WORD.itemsize:
-        raise astray(fields)
-    decoder = constriction.stream.queue.RangeDecoder(np.frombuffer(words, WORD).astype(np.uint32))
-    bits_left = 8.0 * (len(words) + 2 * WORD.itemsize)  # the coder's state is two words
+    require(fields.path <= max(Path), "the input is damaged: its header names no way to run the model")
+    check_arithmetic(for_writing=False)
+    try:
+        scorer = Scorer(run, fields.tokens, Path(fields.path))
+        same_knobs = fields.knobs_hash == knobs_hash(scorer)
+        require(same_knobs, "the input was made with this model under other EVAL_, PPM_ or CACHE_ knobs")
+        require(fields.network_hash == network_hash(scorer), OTHER_ARITHMETIC)
+    except MISFITS:  # this script's model cannot take the encoder's path
+        raise UserError(OTHER_ARITHMETIC) from None
+    return scorer
 
-    def decode_token(probs: np.ndarray) -> int:
-        nonlocal bits_left
-        try:
-            token = decoder.decode(categorical(probs))
-        except AssertionError:  # how constriction reports words that no encoder could have written
-            raise astray(fields) from None
-        bits_left += math.log2(min(probs[token] + MOST_ROUNDING, 1))
-        if bits_left < 0:  # the code is used up, whatever count the header claims
-            raise astray(fields)
-        return token
 
-    data = spell(run.tokenizer, replay(run, fields.tokens, decode_token, progress).tolist())
-    if text_hash(data) != fields.text_hash:
-        raise astray(fields)
+@exactly()
+def decode(run: Run, body: bytes, progress: bool) -> bytes:
+    fields = Fields(*FIELDS.unpack_from(body))
+    try:
+        tokens = scorer_of(run, fields).replay(Decoder(body[FIELDS.size :]), progress)
+    except Astray:
+        raise UserError(ASTRAY) from None
+    data = spell(run.tokenizer, tokens.tolist())
+    require(text_hash(data) == fields.text_hash, ASTRAY)
     return data

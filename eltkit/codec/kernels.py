@@ -1,93 +1,105 @@
-"""The short C loop that runs a recording: a table of instructions over fixed buffers."""
+"""The formulas and numbers of the kernels in kernels.c, and their library."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
-from train_elt import compile_c
+import torch
 
-ELEMENTWISE = {
+from eltkit.codec.native import build, c_file, constant
+
+RANK = 6  # the most axes of an instruction, of those that are longer than 1
+OPERANDS = 4
+TYPES = {torch.float32: "FLOAT32", torch.float64: "FLOAT64", torch.int64: "INT64", torch.int32: "INT32"}
+TYPES[torch.bool] = "BOOL"
+
+# Formulas give each element of a result from those of the inputs A, B and C.
+COMPARISONS = {"eq": "A == B", "ne": "A != B", "lt": "A < B", "le": "A <= B", "gt": "A > B", "ge": "A >= B"}
+FOR_ANY_NUMBERS = COMPARISONS | {
+    "copy": "A",
     "add": "A + B",
     "sub": "A - B",
     "mul": "A * B",
+    "neg": "-A",
+    "abs": "A < 0 ? -A : A",
+    "sign": "(A > 0) - (A < 0)",
+    "maximum": "A < B ? B : A",
+    "minimum": "A > B ? B : A",
+    "where": "A ? B : C",
+}
+FOR_REALS = {
     "div": "A / B",
+    "sqrt": "sqrt(A)",
+    "floor": "floor(A)",
+    "round": "rint(A)",
+    "exp": "own_exp(A)",
+    "log": "own_log(A)",
+    "pow": "own_pow(A, B)",
+    "cos": "own_wave(A, 0)",
+    "sin": "own_wave(A, 1)",
+    "tanh": "own_tanh(A)",
+    "erf": "own_erf(A)",
+    "expm1": "own_exp(A) - 1",
+    "log1p": "own_log(1.0 + A)",
+    "sigmoid": "1 / (1 + own_exp(-A))",
+    "softplus": "A * B > C ? A : own_log(1 + own_exp(A * B)) / B",
+    "leaky_relu": "A > 0 ? A : A * B",
     "lerp": "A + C * (B - A)",
-    "clone": "A",
-    "sigmoid": "1 / (1 + expf(-A))",
-    "tanh": "tanhf(A)",
-    "leaky_relu": "A * (A > 0 ? 1 : B)",
+    "inverse_rms": "1 / sqrt(A / B + C)",
 }
-KERNELS = {name: f"EACH OUT = {formula};" for name, formula in ELEMENTWISE.items()} | {
-    "dot": "*out = dot(a, b, n);",
-    "sum": "total = 0; EACH total += A; *out = total;",
-    "mean": "total = 0; EACH total += A; *out = total / n;",
-    "rms_norm": "total = 1 / sqrtf(dot(a, a, n) / n + *b); EACH OUT = A * total;",
-    "normalize": "total = fmaxf(sqrtf(dot(a, a, n)), *b); EACH OUT = A / total;",
-    "previous": "EACH OUT = depth ? A : 0;",
-    "attend": "attend(out, a, b, c, n, x[2].moves, x[3].moves, depth < op->window ? depth + 1 : op->window);",
+FOR_INTEGERS = {
+    "bitwise_and": "A & B",
+    "bitwise_or": "A | B",
+    "bitwise_xor": "A ^ B",
+    "bitwise_left_shift": "(uint64_t)A << (B & 63)",
+    "bitwise_right_shift": "A >> (B & 63)",
+    "floor_divide": "floor_divide(A, B)",
+    "offset": "within_axis(A, B) * C",
 }
-RANK = 4  # axes of an operand, as in the C
-OPERANDS = 4
-SOURCE = r"""
-#include <math.h>
-#include <stdint.h>
-/* An operand lies `moves` floats further on at each position. An instruction works row by row, along its last axis. */
-typedef struct { int64_t address, moves, strides[4]; } Operand;
-typedef struct { int64_t kernel, window, sizes[4]; Operand operands[4]; } Instruction;
-#define EACH for (int64_t i = 0; i < n; i++)
-#define ROW(x) ((float *)x.address + position * x.moves + p * x.strides[0] + q * x.strides[1] + r * x.strides[2])
-#define OUT out[i * x[0].strides[3]]
-#define A a[i * x[1].strides[3]]
-#define B b[i * x[2].strides[3]]
-#define C c[i * x[3].strides[3]]
+FORMULAS = list(FOR_ANY_NUMBERS | FOR_REALS | FOR_INTEGERS)
+ROW_KERNELS = ["dot", "attend", "running_sum", "argmax", "take", "follow"]
+# A formula has one kernel for each type that it can work in. These are the numbers of the first formula's.
+FIRST_FORMULA = {torch.float32: 100, torch.float64: 200, torch.int64: 300}
 
-static inline float dot(const float *a, const float *b, int64_t n) {
-    float total = 0;
-    #pragma omp simd reduction(+ : total)
-    EACH total += a[i] * b[i];
-    return total;
-}
 
-/* One head over the last `count` keys and values, with a running softmax. */
-static void attend(float *restrict out, const float *query, const float *key, const float *value, int64_t n,
-                   int64_t key_moves, int64_t value_moves, int64_t count) {
-    float scale = 1 / sqrtf(n), top = -INFINITY, total = 0;
-    EACH out[i] = 0;
-    for (; count--; key -= key_moves, value -= value_moves) {
-        float score = dot(query, key, n) * scale;
-        if (score > top) {
-            float shrink = expf(top - score);
-            EACH out[i] *= shrink;
-            total *= shrink, top = score;
-        }
-        float weight = expf(score - top);
-        EACH out[i] += weight * value[i];
-        total += weight;
-    }
-    EACH out[i] /= total;
-}
+def cases(formulas: Mapping[str, str]) -> str:
+    return " ".join(f"FORMULA({FORMULAS.index(name)}, {formula})" for name, formula in formulas.items())
 
-/* `depth` counts the positions of this document that lie before `position`. */
-void replay(const Instruction *op, int64_t count, int64_t position, int64_t depth) {
-    for (; count--; op++) {
-        const Operand *x = op->operands;
-        const int64_t n = op->sizes[3];
-        for (int64_t p = 0; p < op->sizes[0]; p++)
-            for (int64_t q = 0; q < op->sizes[1]; q++)
-                for (int64_t r = 0; r < op->sizes[2]; r++) {
-                    float *out = ROW(x[0]), *a = ROW(x[1]), *b = ROW(x[2]), *c = ROW(x[3]), total;
-                    switch (op->kernel) { CASES }
-                }
-    }
-}
-""".replace("CASES", "\n".join(f"case {code}: {body} break;" for code, body in enumerate(KERNELS.values())))
+
+def source() -> str:
+    firsts = ", ".join(f"IN_{TYPES[dtype]} = {number}" for dtype, number in FIRST_FORMULA.items())
+    definitions = f"""
+enum {{ {RANK=}, {OPERANDS=}, {firsts} }};
+enum {{ {", ".join(TYPES.values())} }};
+enum {{ {", ".join(ROW_KERNELS).upper()} }};
+#define REAL_CASES {cases(FOR_ANY_NUMBERS | FOR_REALS)}
+#define WHOLE_CASES {cases(FOR_ANY_NUMBERS | FOR_INTEGERS)}
+"""
+    return definitions + c_file("elementary.c") + c_file("kernels.c")
 
 
 @functools.cache
-def replayer() -> Callable[..., None]:
-    replay = compile_c(SOURCE, "-O3 -fopenmp-simd -fno-math-errno", "Install gcc or clang, or name one in CC.").replay
-    replay.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64]
-    replay.restype = None
-    return replay
+def library() -> ctypes.CDLL:
+    signatures = {
+        "run_program": "void pointer int64 int64 int64",
+        "enter_ieee": "void pointer",
+        "leave_ieee": "void pointer",
+    }
+    return build(source(), signatures)
+
+
+@contextmanager
+def plain_arithmetic() -> Iterator[None]:
+    """One thread, which rounds as IEEE 754 does by default and keeps its tiny numbers."""
+    saved = ctypes.create_string_buffer(constant(library(), "fenv_bytes"))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    library().enter_ieee(saved)
+    try:
+        yield
+    finally:
+        library().leave_ieee(saved)
+        torch.set_num_threads(threads)

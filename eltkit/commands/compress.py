@@ -1,28 +1,50 @@
-"""Compress a UTF-8 text file with a run's scorer. Decompress it with the same run, software and kind of CPU."""
+"""Compress a UTF-8 text file with a run's scorer. Any machine can decompress it with the same run."""
 
 import argparse
 import sys
 
 from eltkit.commands.files import add_file_arguments, convert_file, read_input
 from eltkit.elz import HEADER_BYTES, MOST_TEXT_BYTES
-from eltkit.runs import Run
+from eltkit.errors import require
+from eltkit.runs import Run, open_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_file_arguments(parser, "a UTF-8 text file", "the compressed file to write")
+    add_file_arguments(parser, "a UTF-8 text file", "the compressed file to write", needs_target=False)
+    text = "in place of OUT: show by a round trip in memory that the run's whole score, with TTT, is a code length"
+    parser.add_argument("--prove", action="store_true", help=text)
 
 
-def compress_with_note(opened: Run, text: bytes, progress: bool) -> bytes:
+def compress_with_notes(opened: Run, text: bytes, progress: bool) -> bytes:
     from eltkit.codec import compress
+    from train_elt import MIXER_SOURCE
 
-    if opened.cfg.ttt_by_document:
-        print("note: LoRA test-time training is left out, so the size is that of TTT_ENABLED=0", file=sys.stderr)
-    return compress(opened, text, progress)
+    blob = compress(opened, text, progress)
+    if opened.cfg.ttt_enabled:
+        print("note: files leave test-time training out, and --prove includes it", file=sys.stderr)
+    if opened.cfg.mixes and opened.script.MIXER_SOURCE != MIXER_SOURCE:
+        print("note: files use the installed script's mixer, and --prove uses this run's own", file=sys.stderr)
+    return blob
+
+
+def show_proof(args: argparse.Namespace, text: bytes) -> None:
+    from eltkit.codec import prove
+
+    proof = prove(open_run(args.run, args.run_script), text, progress=True)
+    print(
+        f"{len(text):,} bytes to {proof.code_bytes:,} and back: {8 * proof.code_bytes / len(text):.4f} bpb. "
+        f"The script scores them at {proof.score_bytes:,.1f} bytes. No file was written"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
+    require(args.output or args.prove, "name OUT, the file to write, or give --prove")
+    require(not (args.output and args.prove), "--prove writes no file: leave out OUT")
     text = read_input(args.input, MOST_TEXT_BYTES)
-    size = convert_file(args, text, compress_with_note)
+    if args.prove:
+        show_proof(args, text)
+        return
+    size = convert_file(args, text, compress_with_notes)
     line = f"{len(text):,} bytes to {size:,}"
     if text:
         line += f": {8 * (size - HEADER_BYTES) / len(text):.4f} bpb after a {HEADER_BYTES}-byte header"
