@@ -25,22 +25,27 @@ TEXT = (FOLDER / "text.txt").read_bytes()
 
 MANY_OPERATIONS = edits.in_block(
     "self.plain = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 2 * dim), nn.GELU(), nn.GLU()); "
+    "self.conv = nn.Conv1d(dim, dim, 3); self.expert = Linear(dim, dim); "
     "self.table = nn.Embedding(97, dim); self.wave = torch.linspace(0.1, 2, dim).sin() * torch.arange(dim) ** 0.3",
     "slots = (context.tokens * 36313 ^ context.previous(context.tokens) << 3) % 97",
     "y = self.plain(x) + F.silu(self.table(slots)) * self.wave",
     "y += torch.cat([y[..., 4:].softmax(-1), y[..., :4].abs().add(1).log()], -1).roll(3, -1)",
     "y = torch.where(y > y.mean(-1, keepdim=True), y.cos(), F.elu(y)) / y.amax(-1, keepdim=True).clamp(min=1)",
+    "y = y + self.conv(F.pad(x.mT, (2, 0))).mT",
+    "y[x[..., 0] > 0] += self.expert(x[x[..., 0] > 0])",
     "x = x + 0.1 * y.cumsum(-1).tanh() + 0.1 * (y.square() + 1) ** -0.7",
 )
-EXPERTS = edits.in_block(
-    "self.router, self.experts = Linear(dim, 2), nn.ModuleList(Linear(dim, dim) for _ in range(2))",
-    "share, pick = self.router(x).softmax(-1).max(-1)",
-    "routed = torch.zeros_like(x)",
+TOP_EXPERTS = edits.in_block(
+    "self.router, self.experts = Linear(dim, 3), nn.ModuleList(Linear(dim, dim) for _ in range(3))",
+    "flat = x.flatten(0, 1)",
+    "shares, picks = self.router(flat).softmax(-1).topk(2)",
+    "routed = torch.zeros_like(flat)",
     "for i, expert in enumerate(self.experts):",
-    "    routed[pick == i] = expert(x[pick == i]) * share[pick == i][:, None]",
-    "x = x + routed",
+    "    rows, ranks = torch.where(picks == i)",
+    "    routed.index_add_(0, rows, expert(flat[rows]) * shares[rows, ranks, None])",
+    "x = x + routed.view_as(x)",
 )
-CONVOLUTION = edits.in_block("self.conv = nn.Conv1d(dim, dim, 3)", "x = x + self.conv(F.pad(x.mT, (2, 0))).mT")
+RUNNING_MEAN = edits.in_block("pass", "x = x + x.cumsum(1) / torch.arange(1, x.size(1) + 1)[:, None]")
 SMALL = dict(num_layers=1, loop_start=0, loop_end=0, l_max=1, short_layers=(), mlp_only_layers=(), ngram_heads=())
 
 
@@ -62,8 +67,8 @@ CASES = {
         edit={},
     ),
     "operations": Case("finished", SMALL, 200, MANY_OPERATIONS),
-    "experts": Case("finished", SMALL, 20, EXPERTS, Way.CACHED),
-    "convolution": Case("finished", SMALL, 20, CONVOLUTION, Way.REREAD),
+    "experts": Case("finished", SMALL, 12, TOP_EXPERTS, Way.CACHED),
+    "running-mean": Case("finished", SMALL, 12, RUNNING_MEAN, Way.REREAD),
 }
 
 

@@ -14,7 +14,7 @@ pytest.importorskip("constriction")
 pytest.importorskip("tqdm")
 
 import train_elt as elt
-from eltkit.codec import native, networks, predictor
+from eltkit.codec import native, networks, predictor, tapes
 from eltkit.codec.exact import Exact, Inexact
 from eltkit.codec.machine import SLOTS, Machine, Program, Recording
 from eltkit.codec.networks import Path
@@ -35,6 +35,7 @@ RECORDABLE = """
     (x > 0).logical_and(x < 2).logical_or(x < -3).logical_not(); (x >= 0) * 2.5; (x <= 0).sum(-1); x.double().exp()
     F.relu(x); F.relu6(x); F.leaky_relu(x); F.gelu(x); F.gelu(x, approximate='tanh'); F.silu(x); F.mish(x); F.elu(x)
     F.softplus(x * 9, 2); F.logsigmoid(x); F.hardtanh(x); F.hardswish(x); F.glu(x); F.prelu(x, W[0]); F.softsign(x)
+    x.tan(); x.sinh(); x.cosh(); F.selu(x); F.threshold(x, 1, 5)
     F.dropout(x, 0.5, False); F.relu(x + 1, inplace=True); (x * 1).add_(1).mul_(x).clamp_(min=0)
     torch.zeros_like(x).add_(x); x.new_ones(2) * x[0, 0]; (x * 1)[:, :2].copy_(x[:, 2:4]); (x * 1).unsqueeze_(0)
     x.sum(); x.sum(0); x.mean((0, 1), True); x.var(-1); x.std(-1, correction=0); x.var(False); x.norm(dim=-1)
@@ -49,6 +50,7 @@ RECORDABLE = """
     F.scaled_dot_product_attention(x[None], x[None], x[None], is_causal=True)
     torch.cat([W[:2], x, x]); torch.stack([x, -x], -1); x.flip(-1); x.roll(2, 1); x.repeat(2, 1); x.T.reshape(-1)
     x.repeat_interleave(2, 0); x.T.contiguous(); F.pad(x, (1, 2, 0, 1), value=3); x.chunk(2, -1)[1]; x.type_as(W)
+    F.pad(x, (-1, 2)); F.pad(x, (2, -3))
     F.embedding(x.long() % 5, W); W[x.int() % 5 - 5]; W[:, x.long() % 8]; W[x.long() % 5, x.long() % 8]; x[:, [3, 1]]
     x.gather(1, x.argmax(1, True)); W.index_select(1, x[0].long() % 8); F.one_hot(x.argmax(-1), 8)
     (x.long() * 36313 ^ x.long() << 3 | 5) % 97 // -3 >> 1 & 7; x.long() / 3; x.long().cumsum(-1)
@@ -56,7 +58,7 @@ RECORDABLE = """
 """
 ONLY_CALLED = """
     x[x > 0]; x.topk(3).values; x.round().sort(stable=True, descending=True).indices; x * x[0, 0].item(); x.triu()
-    x.index_add(0, torch.tensor([2, 0, 2]), x); x.scatter(1, x.argmax(1, True), 0.0); F.pad(x, (-1, 2))
+    x.index_add(0, torch.tensor([2, 0, 2]), x); x.scatter(1, x.argmax(1, True), 0.0)
     F.scaled_dot_product_attention(x.view(4, 3, 2), W[:3].view(2, 6, 2), x.view(2, 6, 2), enable_gqa=True)
 """
 
@@ -75,10 +77,10 @@ def called(expression, x):
 
 
 def recorded(expression):
-    recording = Recording()
+    recording = Recording(len(ROWS))
     exact = Exact(recording, {})
     with exact.applied():
-        result = evaluate(expression, exact.run(networks.read_tape, ROWS)).float().contiguous()
+        result = evaluate(expression, exact.run(tapes.read_tape, ROWS)).float().contiguous()
     return Program(recording, result).read(0, len(ROWS))
 
 
@@ -169,13 +171,23 @@ def edited_model(folder, edit):
     return script.shaken(script.new_model(cfg)).eval()
 
 
-@pytest.mark.parametrize(
-    ("edit", "path"),
-    [(edits.SWIGLU, Path.RECORDED), (edits.PLAIN_LAYERS, Path.REREAD)],
-    ids=["swiglu", "plain layers"],
-)
+EDITS = {
+    "swiglu": (edits.SWIGLU, Path.RECORDED),
+    "activation": (edits.ACTIVATION, Path.RECORDED),
+    "convolution": (edits.CAUSAL_CONVOLUTION, Path.RECORDED),
+    "experts": (edits.EXPERTS, Path.RECORDED),
+    "plain layers": (edits.PLAIN_LAYERS, Path.RECORDED),
+    "a pad that is no history": (edits.in_block("pass", "x = x + F.pad(x[..., :1], (x.size(-1) - 1, 0))"), Path.CACHED),
+    "a look far back": (
+        edits.in_block("pass", "x = x + x.roll(30, 1) * (torch.arange(x.size(1)) >= 30)[:, None]"),
+        Path.REREAD,
+    ),
+}
+
+
+@pytest.mark.parametrize(("edit", "path"), EDITS.values(), ids=EDITS)
 def test_an_edited_model_takes_the_fastest_path_that_computes_it(edit, path, tmp_path):
-    assert networks.fastest_exact_network(edited_model(tmp_path, edit), 1, 8, 20)[0] == path
+    assert networks.fastest_exact_network(edited_model(tmp_path, edit), 1, 8, 64)[0] == path
 
 
 @pytest.mark.parametrize(

@@ -188,7 +188,7 @@ def test_compression_charges_the_runs_own_score_and_restores_the_text(name, trai
     output = succeeds("compress", run.folder, tmp_path / "text", tmp_path / "code", "--run-script")
     succeeds("decompress", run.folder, tmp_path / "code", tmp_path / "again", "--run-script")
     assert (tmp_path / "again").read_text("utf-8") == TEXT[:50]
-    assert output.count("which is slower") == (name in UNCACHED | {"moe"})
+    assert output.count("which is slower") == (name == "new context")
 
 
 @pytest.mark.parametrize("name", slow_but("conv"))

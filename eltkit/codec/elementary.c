@@ -28,6 +28,14 @@ static inline double own_exp(double x) {
     return x < -708 ? 0 : x > 709 ? INFINITY : result;
 }
 
+// The same in float, for attention's many weights. Those that could make a product too tiny to be fast are zero.
+static inline float exp_of_negative(float x) {
+    union { float real; uint32_t bits; } n = {x * (float)(1 / LN_2) + 0x1.8p23f}, power = {.bits = (n.bits + 127) << 23};
+    float rest = x - (n.real - 0x1.8p23f) * (float)LN_2, series = 1;
+    SERIES(term, 6, 1) series = 1 + series * (rest * (1.0f / term));
+    return x < -40 ? 0 : series * power.real;
+}
+
 // With x = m 2^e and m near 1, it is e ln 2 + 2 atanh((m - 1) / (m + 1)).
 static inline double own_log(double x) {
     uint64_t biased = (Double){x * 1.4142135623730951}.bits >> 52;

@@ -1,15 +1,15 @@
 // The instructions that a network runs on. kernels.py puts their numbers and formulas, and elementary.c, before this.
 //
-// Every sum adds its terms one at a time, from the first to the last, and no product is fused with a sum. A vector
-// therefore holds different results, and never parts of one. So neither its width nor the number of positions that
-// are read together changes a bit.
+// A sum adds its terms one at a time, from the first to the last, and no product is fused with a sum. A vector holds
+// different results, and never parts of one. So neither its width nor the number of positions that are read together
+// changes a bit. The one exception is the total of attention's weights, which has LANES parts on every machine.
 #include <fenv.h>
 #include <string.h>
 
 #define EACH(index, count) for (int64_t index = 0; index < (count); index++)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
-enum { CHUNK = 256 };  // elements or keys that are held at once
+enum { CHUNK = 256, LANES = 16 };  // a chunk is the elements or keys that are held at once
 
 // All distances are in bytes. Positions that are read together each have a slot, which holds their activations.
 // A tape holds something for every position of the span. Axis 0 is the row, on which a kernel works.
@@ -81,92 +81,119 @@ DEFINE_FORMULAS(int64_t, INT64, WHOLE_CASES)
 // ---- Sums of products, in float32.
 
 #define FLOAT(place, index, step) (*(const float *)((place) + (index) * (step)))
-#define FOUR_TERMS(sum, a) (((sum + a[0] * b0[i]) + a[1] * b1[i]) + a[2] * b2[i]) + a[3] * b3[i]
-#define FOUR_ROWS_OF_B                                                                                  \
-    const float *b0 = &FLOAT(b, k, b_step), *b1 = &FLOAT(b, k + 1, b_step);                             \
-    const float *b2 = &FLOAT(b, k + 2, b_step), *b3 = &FLOAT(b, k + 3, b_step)
+#define UNROLLED(index, count) _Pragma("GCC unroll 4") EACH(index, count)
 
-// out[i] += the sum over k of a[k] * b[k][i].
-static void add_rows(float *restrict out, int64_t n, const char *a, int64_t a_step, const char *b, int64_t b_step,
-                     int64_t terms) {
-    int64_t k = 0;
-    for (; k + 4 <= terms; k += 4) {
-        FOUR_ROWS_OF_B;
-        float factors[4];
-        EACH(j, 4) factors[j] = FLOAT(a, k + j, a_step);
-        EACH(i, n) out[i] = FOUR_TERMS(out[i], factors);
-    }
-    for (; k < terms; k++) {
-        const float factor = FLOAT(a, k, a_step), *row = &FLOAT(b, k, b_step);
-        EACH(i, n) out[i] += factor * row[i];
-    }
-}
+#if defined __AVX512F__
+enum { VECTOR_BYTES = 64, SUMS_IN_REGISTERS = 16 };
+#elif defined __AVX__
+enum { VECTOR_BYTES = 32, SUMS_IN_REGISTERS = 8 };
+#else
+enum { VECTOR_BYTES = 16, SUMS_IN_REGISTERS = 8 };
+#endif
+enum { WIDTH = VECTOR_BYTES / sizeof(float) };
+typedef float Vector __attribute__((vector_size(VECTOR_BYTES), aligned(4), may_alias));
 
-// The same for four slots, which read b only once. `terms` is a multiple of 4.
-__attribute__((noinline))
-static void add_rows_in_four_slots(float *restrict first, float *restrict second, float *restrict third,
-                                   float *restrict fourth, const Instruction *op, const char *a, const char *b) {
-    const Operand *left = &op->operands[1];
-    const int64_t n = op->sizes[0], b_step = op->operands[2].per_term;
-    for (int64_t k = 0; k < op->terms; k += 4) {
-        FOUR_ROWS_OF_B;
-        float factors[4][4];
-        EACH(slot, 4) EACH(j, 4) factors[slot][j] = FLOAT(a + slot * left->per_slot, k + j, left->per_term);
-        EACH(i, n) {
-            first[i] = FOUR_TERMS(first[i], factors[0]);
-            second[i] = FOUR_TERMS(second[i], factors[1]);
-            third[i] = FOUR_TERMS(third[i], factors[2]);
-            fourth[i] = FOUR_TERMS(fourth[i], factors[3]);
+// out[i] += the sum over k of a[k] * b[k][i], for i below n. Several slots may share one b.
+typedef struct {
+    char *out;
+    const char *a, *b;
+    int64_t n, terms, a_per_term, b_per_term, out_per_slot, a_per_slot;
+} Product;
+
+// From column `first` on, as many tiles of this size as fit. Returns the first column that is left.
+__attribute__((always_inline))
+static inline int64_t add_tiles(const Product *p, int64_t first, const int slots, const int vectors) {
+    for (; first + vectors * WIDTH <= p->n; first += vectors * WIDTH) {
+        Vector sums[4][4];
+        UNROLLED(slot, slots) UNROLLED(v, vectors)
+            sums[slot][v] = ((Vector *)(p->out + slot * p->out_per_slot + first * sizeof(float)))[v];
+        EACH(k, p->terms) UNROLLED(slot, slots) UNROLLED(v, vectors) {
+            const Vector *row = (const Vector *)(p->b + k * p->b_per_term + first * sizeof(float));
+            sums[slot][v] += FLOAT(p->a + slot * p->a_per_slot, k, p->a_per_term) * row[v];
         }
+        UNROLLED(slot, slots) UNROLLED(v, vectors)
+            ((Vector *)(p->out + slot * p->out_per_slot + first * sizeof(float)))[v] = sums[slot][v];
+    }
+    return first;
+}
+
+__attribute__((always_inline)) static inline void add_product_in(const Product *p, const int slots) {
+    int64_t first = 4 * slots <= SUMS_IN_REGISTERS ? add_tiles(p, 0, slots, 4) : 0;
+    first = add_tiles(p, first, slots, 2);
+    first = add_tiles(p, first, slots, 1);
+    EACH(slot, slots) for (int64_t i = first; i < p->n; i++) {
+        float *out = (float *)(p->out + slot * p->out_per_slot) + i, sum = *out;
+        const char *a = p->a + slot * p->a_per_slot, *b = p->b + i * sizeof(float);
+        EACH(k, p->terms) sum += FLOAT(a, k, p->a_per_term) * FLOAT(b, k, p->b_per_term);
+        *out = sum;
     }
 }
+
+static void add_product(Product p) { add_product_in(&p, 1); }
+static void add_product_in_four_slots(Product p) { add_product_in(&p, 4); }
 
 static int is_vector_by_matrix(const Operand *x) { return !x[1].strides[0] && x[2].strides[0] == sizeof(float); }
 
 static int suits_four_slots(const Instruction *op) {
-    return op->kernel == DOT && is_vector_by_matrix(op->operands) && !op->operands[2].per_slot && op->terms % 4 == 0;
+    return op->kernel == DOT && is_vector_by_matrix(op->operands) && !op->operands[2].per_slot;
 }
 
-static void dot_in_four_slots(const Instruction *op, const Places at) {
-    float *out[4];
-    EACH(slot, 4) out[slot] = memset(at[0] + slot * op->operands->per_slot, 0, op->sizes[0] * sizeof(float));
-    add_rows_in_four_slots(out[0], out[1], out[2], out[3], op, at[1], at[2]);
+// In one slot, or in four.
+static void vector_by_matrix(const Instruction *op, const Places at, int slots) {
+    const Operand *x = op->operands;
+    Product p = {at[0], at[1], at[2], op->sizes[0], op->terms, x[1].per_term, x[2].per_term, x->per_slot, x[1].per_slot};
+    EACH(slot, slots) memset(p.out + slot * p.out_per_slot, 0, p.n * sizeof(float));
+    if (slots == 1) add_product(p);
+    else add_product_in_four_slots(p);
 }
 
 static void dot(const Instruction *op, const Places at) {
     const Operand *x = op->operands;
-    float *out = (float *)at[0];
-    if (is_vector_by_matrix(x)) {
-        memset(out, 0, op->sizes[0] * sizeof(float));
-        add_rows(out, op->sizes[0], at[1], x[1].per_term, at[2], x[2].per_term, op->terms);
-    } else EACH(i, op->sizes[0]) {
+    if (is_vector_by_matrix(x)) vector_by_matrix(op, at, 1);
+    else EACH(i, op->sizes[0]) {
         const char *a = at[1] + i * x[1].strides[0], *b = at[2] + i * x[2].strides[0];
         float sum = 0;
         EACH(k, op->terms) sum += FLOAT(a, k, x[1].per_term) * FLOAT(b, k, x[2].per_term);
-        out[i] = sum;
+        ((float *)at[0])[i] = sum;
     }
 }
 
+#define EACH_LANE _Pragma("GCC unroll 1") EACH(lane, LANES)  // unrolled, it would not vectorize
+
+static float largest(const float *scores, int64_t count, float so_far) {
+    float tops[LANES];
+    EACH_LANE tops[lane] = so_far;
+    for (const float *end = scores + count; scores < end; scores += LANES)
+        EACH_LANE tops[lane] = scores[lane] > tops[lane] ? scores[lane] : tops[lane];
+    EACH(lane, LANES) so_far = tops[lane] > so_far ? tops[lane] : so_far;
+    return so_far;
+}
+
 // One head over the last `terms` positions, with a running softmax. Keys are [channel][position], values the reverse.
+// The tape of keys is LANES positions longer than the span.
 static void attend(const Instruction *op, const Places at, int64_t position) {
+    const Operand *x = op->operands;
     const int64_t n = op->sizes[0], value_bytes = n * sizeof(float);
     const float scale = 1 / sqrtf(n);
-    float *out = memset(at[0], 0, value_bytes), top = -INFINITY, total = 0;
+    float *out = memset(at[0], 0, value_bytes), top = -INFINITY, totals[LANES] = {0}, total = 0;
     for (int64_t first = position + 1 - MIN(op->terms, position + 1); first <= position; first += CHUNK) {
-        const int64_t count = MIN(CHUNK, position + 1 - first);
-        const float earlier_top = top;
+        const int64_t count = MIN(CHUNK, position + 1 - first), padded = (count + LANES - 1) / LANES * LANES;
+        const char *keys = at[2] + first * sizeof(float), *values = at[3] + first * value_bytes;
         _Alignas(64) float weights[CHUNK];
-        memset(weights, 0, count * sizeof(float));
-        add_rows(weights, count, at[1], op->operands[1].strides[0], at[2] + first * sizeof(float),
-                 op->operands[2].strides[0], n);
-        EACH(i, count) top = weights[i] > top ? weights[i] : top;
-        EACH(i, count) weights[i] = own_exp((weights[i] - top) * scale);
-        const float shrink = own_exp((earlier_top - top) * scale);
-        total *= shrink;
+        memset(weights, 0, padded * sizeof(float));
+        add_product((Product){(char *)weights, at[1], keys, padded, n, sizeof(float), x[2].strides[0]});
+        for (int64_t i = count; i < padded; i++) weights[i] = -INFINITY;
+
+        const float earlier_top = top;
+        top = largest(weights, padded, top);
+        const float shrink = exp_of_negative((earlier_top - top) * scale);
         EACH(i, n) out[i] *= shrink;
-        EACH(i, count) total += weights[i];
-        add_rows(out, n, (const char *)weights, sizeof(float), at[3] + first * value_bytes, value_bytes, count);
+        EACH_LANE totals[lane] *= shrink;
+        for (float *part = weights; part < weights + padded; part += LANES)
+            EACH_LANE totals[lane] += part[lane] = exp_of_negative((part[lane] - top) * scale);
+        add_product((Product){at[0], (char *)weights, values, n, count, sizeof(float), value_bytes});
     }
+    EACH(lane, LANES) total += totals[lane];
     EACH(i, n) out[i] /= total;
 }
 
@@ -256,7 +283,7 @@ static void run_axis(const Instruction *op, int axis, const Places start, int64_
     for (int64_t slot = 0; slot < count;) {
         EACH(k, OPERANDS) at[k] = start[k] + slot * x[k].per_slot + (first + slot) * x[k].per_position;
         if (slot + 4 <= count && suits_four_slots(op)) {
-            dot_in_four_slots(op, at);
+            vector_by_matrix(op, at, 4);
             slot += 4;
         } else {
             run_row(op, at, first + slot);

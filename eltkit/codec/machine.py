@@ -16,7 +16,7 @@ from torch import Tensor
 
 from eltkit.codec.kernels import OPERANDS, RANK, ROW_KERNELS, TYPES, library
 
-SLOTS = 16  # positions that a Program reads together
+SLOTS = 64  # positions that a Program reads together
 ALIGNMENT = 64
 # The C's structs.
 OPERAND = np.dtype(
@@ -81,7 +81,7 @@ def instruction(kernel: int, operands: Sequence[Operand], terms: int) -> np.ndar
 class Machine:
     def __init__(self, weights: Sequence[Tensor] = ()) -> None:
         self.weights = {storage_of(weight) for weight in weights}
-        self.dense_weights: dict[object, Tensor] = {}
+        self.panels: dict[object, Tensor] = {}
 
     def varies(self, *tensors: Tensor) -> bool:
         """Whether any of them stands for other values at other positions."""
@@ -96,16 +96,15 @@ class Machine:
             fields = instruction(kernel, operands, terms)
             library().run_program(fields.ctypes.data, 1, 0, 1)
 
-    def dense(self, x: Tensor) -> Tensor:
-        """x with adjacent elements in its rows, if it does not vary. A weight is copied only once."""
-        if self.varies(x):
-            return x
-        if storage_of(x) not in self.weights:
-            return x.contiguous()
-        key = x.data_ptr(), x.shape, x.stride()
-        if key not in self.dense_weights:
-            self.dense_weights[key] = x.contiguous()
-        return self.dense_weights[key]
+    def in_panels(self, matrix: Tensor, width: int) -> Tensor:
+        """A constant [terms, columns] as dense panels [columns / width, terms, width]. A weight is copied only once."""
+        key = matrix.data_ptr(), matrix.shape, matrix.stride()
+        if key in self.panels:
+            return self.panels[key]
+        panels = matrix.unflatten(1, (-1, width)).transpose(0, 1).contiguous()
+        if storage_of(matrix) in self.weights:
+            self.panels[key] = panels
+        return panels
 
 
 class Step(NamedTuple):
@@ -118,8 +117,12 @@ class Step(NamedTuple):
 
 
 class Recording(Machine):
-    def __init__(self, weights: Sequence[Tensor] = ()) -> None:
+    """Of one position in a span of at most `span`."""
+
+    def __init__(self, span: int, weights: Sequence[Tensor] = ()) -> None:
         super().__init__(weights)
+        self.span = span
+        self.reach = 0  # how far back all the tapes together can carry anything
         self.varying: dict[int, Tensor] = {}  # by storage
         self.steps: list[Step] = []
 
@@ -165,7 +168,7 @@ class Recording(Machine):
                     offsets[storage] = free[size].pop()
                 if last_use[storage] == index:
                     free[size].append(offsets[storage])
-        return offsets, end
+        return offsets, end | ALIGNMENT  # an odd number of cache lines, so that slots do not compete for a set
 
 
 class Program:
@@ -185,6 +188,7 @@ class Program:
                 else:
                     self.memory[storage] = operand.view
         self.address = self.table.ctypes.data
+        self.reach = recording.reach
         self.tape_steps = max((n + 1 for n, step in enumerate(recording.steps) if step.writes_tape), default=0)
         start = offsets[storage_of(result)] + result.data_ptr() - storage_of(result)
         self.results = slots.numpy()[:, start : start + result.nbytes].view(np.float32)
@@ -194,7 +198,7 @@ class Program:
         library().run_program(self.address, len(self.table), first, count)
         return self.results[:count]
 
-    def skim(self, positions: range) -> None:
-        """Only fill the tapes."""
-        for first in positions[::SLOTS]:
-            library().run_program(self.address, self.tape_steps, first, min(SLOTS, positions.stop - first))
+    def skim(self, stop: int) -> None:
+        """Only fill the tapes, as far back as the positions from `stop` on can see."""
+        for first in range(max(stop - self.reach, 0), stop, SLOTS):
+            library().run_program(self.address, self.tape_steps, first, min(SLOTS, stop - first))

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eltkit.codec import kernels, primitives
+from eltkit.codec import kernels, primitives, tapes
 from eltkit.codec.machine import NoKernel
 from eltkit.codec.primitives import Number
 
@@ -58,6 +58,9 @@ ONE_LINERS: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: x.sqrt().reciprocal(),
     "exp2": lambda x: (x.double() * LN_2).exp().to(primitives.result_type([x, 1.0])),
     "log2": lambda x: (x.double().log() / LN_2).to(primitives.result_type([x, 1.0])),
+    "tan": lambda x: x.sin() / x.cos(),
+    "sinh": lambda x: (x.expm1() - (-x).expm1()) / 2,
+    "cosh": lambda x: (x.exp() + (-x).exp()) / 2,
     "ceil": lambda x: -(-x).floor(),
     "trunc": lambda x: x.abs().floor() * x.sign(),
     "remainder": lambda a, b: a - a // b * b,
@@ -78,6 +81,8 @@ ONE_LINERS: dict[str, Callable[..., Any]] = {
     "mish": lambda x: x * F.softplus(x).tanh(),
     "log_sigmoid": lambda x: -F.softplus(-x),
     "elu": lambda x, alpha=1, scale=1, input_scale=1: scale * x.where(x > 0, alpha * (x * input_scale).expm1()),
+    "selu": lambda x: F.elu(x, 1.6732632423543772) * 1.0507009873554805,
+    "threshold": lambda x, threshold, value: x.where(x > threshold, value),
     "prelu": lambda x, weight: x.where(x > 0, x * weight.view(-1, *[1] * (x.ndim - 2))),
     "glu": lambda x, dim=-1: x.chunk(2, dim)[0] * x.chunk(2, dim)[1].sigmoid(),
     "outer": lambda a, b: a[:, None] * b,
@@ -335,7 +340,6 @@ def log_softmax(run: Run, x: Tensor, dim: int, dtype: torch.dtype | None = None)
 OPERATIONS |= dict.fromkeys(("matmul", "mm", "bmm", "mv"), lambda run, a, b: run(primitives.matmul, a, b))
 OPERATIONS |= dict.fromkeys(("cat", "concat"), lambda run, *args: run(primitives.cat, *args))
 OPERATIONS["gather"] = lambda run, *args, **options: run(primitives.gather, *args, **options)
-OPERATIONS["index"] = lambda run, *args: run(primitives.index, *args)
 
 
 @operation("rms_norm")
@@ -376,15 +380,55 @@ def group_norm(
     return affine(normed.movedim(1, -1), weight, bias).movedim(-1, 1).contiguous()
 
 
+def is_one_position(run: Run, x: Tensor, axis: int) -> bool:
+    """Whether an axis may be that of a recording's positions. If that guess is wrong, the recording fails its trial."""
+    return x.size(axis) == 1 and run(lambda machine: machine.varies(x))
+
+
 @operation("pad")
 def pad(run: Run, x: Tensor, widths: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
-    if mode != "constant" or min(widths) < 0:
+    """In a recording, what stands left of the one position is the positions before it. So convolutions work."""
+    if mode != "constant":
         raise NoKernel("that is not constant")
-    for number, sides in enumerate(zip(widths[::2], widths[1::2], strict=True)):
-        rows = x.movedim(-1 - number, -1)
-        before, after = (torch.full((*rows.shape[:-1], width), value or 0, dtype=x.dtype) for width in sides)
-        x = torch.cat([before, rows, after], -1).movedim(-1, -1 - number)
+    for number, (left, right) in enumerate(zip(widths[::2], widths[1::2], strict=True)):
+        rows = x.movedim(-1 - number, 0)
+        before, after = (torch.full((max(n, 0), *rows.shape[1:]), value or 0, dtype=x.dtype) for n in (left, right))
+        if left > 0 and is_one_position(run, rows, 0):
+            before = run(tapes.earlier, rows[0], left, value or 0)
+        padded = torch.cat([before, rows, after])
+        x = padded[max(-left, 0) : len(padded) + min(right, 0)].movedim(0, -1 - number)
     return x.contiguous()
+
+
+# Routing. A recording has one position, so a mask lets it through or not. Here it always passes, and reaches every
+# expert; only the writing back obeys the mask.
+
+
+def is_one_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype == torch.bool and index.numel() == 1
+
+
+@operation("any")
+def any_routed(run: Run, mask: Tensor) -> Tensor:
+    if not is_one_mask(mask):
+        raise NoKernel("in a recording")
+    return torch.tensor(True)
+
+
+@operation("index")
+def index(run: Run, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    mask, *others = indices
+    if mask is None or not is_one_mask(mask) or others:
+        return run(primitives.index, x, indices)
+    return x.flatten(0, mask.ndim - 1).clone()
+
+
+@operation("index_put")
+def index_put(run: Run, x: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
+    mask, *others = indices
+    if not is_one_mask(mask) or others or accumulate:
+        raise NoKernel
+    return torch.where(mask.view(()), values, x)
 
 
 @operation("index_add")

@@ -13,6 +13,7 @@ from eltkit.codec.kernels import FIRST_FORMULA, FORMULAS, ROW_KERNELS
 from eltkit.codec.machine import Machine, NoKernel, Operand
 
 Number = Tensor | float
+PANEL_WIDTHS = 64, 96, 32
 
 
 def broadcast_shape(*shapes: Sequence[int]) -> list[int]:
@@ -96,7 +97,10 @@ def dot(machine: Machine, a: Tensor, b: Tensor) -> Tensor:
 def matmul(machine: Machine, a: Tensor, b: Tensor) -> Tensor:
     if b.ndim == 1:
         return dot(machine, a, b)
-    columns = (b if b.stride(-1) == 1 else machine.dense(b)).mT
+    if b.ndim == 2 and b.numel() and not machine.varies(b):  # a panel stays in cache while all slots pass by
+        width = next(width for width in (*PANEL_WIDTHS, b.size(1)) if b.size(1) % width == 0)
+        return dot(machine, a[..., None, None, :], machine.in_panels(b, width).mT).flatten(-2)
+    columns = (b if b.stride(-1) == 1 else copy(machine, b)).mT
     if a.ndim == 1:
         return dot(machine, a, columns)
     return dot(machine, a[..., None, :], columns[..., None, :, :])

@@ -23,7 +23,7 @@ from eltkit.codec.networks import Called, Network, try_recording
 from eltkit.codec.predictor import NOT_FINITE
 from eltkit.codec.range_coder import Astray, Decoder, Encoder
 from eltkit.codec.text import exact_tokens
-from eltkit.kvcache import can_cache, open_cache
+from eltkit.kvcache import open_cache
 from eltkit.runs import Run
 from train_elt import Model, UserError, require
 
@@ -51,7 +51,7 @@ class ScriptsMixing:
 
 
 def any_network(model: Model, loops: int, window: int, span: int) -> Network:
-    recorded = try_recording(model, loops, window, span) if can_cache(model) else None
+    recorded = try_recording(model, loops, window, span)
     return recorded or Called(model, functools.partial(open_cache, model, loops, window), torch.no_grad)
 
 

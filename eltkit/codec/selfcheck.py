@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from eltkit.codec import kernels, networks, primitives
+from eltkit.codec import kernels, primitives, tapes
 from eltkit.codec.machine import SLOTS, Machine, Program, Recording
 from eltkit.codec.predictor import Predictor
 from train_elt import MIXER_SOURCE, Config, UserError, require
@@ -46,11 +46,11 @@ def formula_results() -> Iterator[np.ndarray]:
 
 def program_results() -> Iterator[np.ndarray]:
     """Of a product and attention, at positions that are read together and alone."""
-    recording = Recording()
     span = SLOTS + 3
-    x = networks.read_tape(recording, torch.from_numpy(noise(span, 20)))
-    q, k, v = primitives.matmul(recording, x, torch.from_numpy(noise(20, 111) / 8)).view(3, 1, 1, 1, -1)
-    program = Program(recording, networks.attend(recording, q, k, v, span, SLOTS))
+    recording = Recording(span)
+    x = tapes.read_tape(recording, torch.from_numpy(noise(span, 20)))
+    q, k, v = primitives.matmul(recording, x, torch.from_numpy(noise(20, 3 * 117) / 8)).view(3, 1, 1, 1, -1)
+    program = Program(recording, tapes.attend(recording, q, k, v, SLOTS))
     yield program.read(0, SLOTS).copy()
     yield program.read(SLOTS, span - SLOTS).copy()
 
