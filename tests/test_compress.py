@@ -21,6 +21,7 @@ from eltkit import codec, elz
 from eltkit.cli import dispatch
 from eltkit.codec import HEADER_BYTES, compress, decompress, proof, prove, range_coder
 from eltkit.codec.predictor import Predictor
+from eltkit.commands.compress import compress_with_notes
 from eltkit.runs import open_run
 
 TEXT = "".join(f"def power_{n}(x):\n    return x ** {n * n}  # naïve\n\n" for n in range(60)).encode()
@@ -263,6 +264,13 @@ def test_a_script_that_rounds_the_same_model_in_another_way_is_named(run, blob, 
         decompress(with_edit(run, tmp_path, edits.in_block("pass", "x = x / 3 * 3")), blob)
 
 
+def test_a_file_takes_the_installed_mixer_where_the_runs_script_has_another_and_says_so(run, blob, tmp_path, capsys):
+    edited = with_edit(run, tmp_path, {'MIXER_SOURCE += r"""': 'MIXER_SOURCE += r"""\n#error another mixer'})
+    assert compress_with_notes(with_knobs(edited, ttt_enabled=True), TEXT[:100], False) == blob
+    notes = capsys.readouterr().err
+    assert "files use the installed script's mixer" in notes and "files leave test-time training out" in notes
+
+
 def test_a_network_that_diverges_is_an_error(run):
     with pytest.raises(elt.UserError, match="not finite: lower TTT_LR"):
         prove(with_knobs(run, **LEARNING | {"ttt_lr": 1e30}), TEXT[:500])
@@ -297,4 +305,5 @@ def test_the_commands_round_trip_and_overwrite_nothing(tiny_run, tmp_path, capsy
     fails("compress", text, tmp_path / "absent" / "a", "cannot be written")
     fails("compress", tmp_path / "absent", tmp_path / "new", "cannot be read")
     assert dispatch(["decompress", str(tiny_run), str(packed), str(back), "--force"]) == 0
+    assert dispatch(["compress", str(tiny_run), str(text), "--force", str(packed)]) == 0
     assert back.read_bytes() == text.read_bytes() == b"\xef\xbb\xbfone\r\ntwo\r\n"

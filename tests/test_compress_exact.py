@@ -50,14 +50,14 @@ RECORDABLE = """
     F.scaled_dot_product_attention(x[None], x[None], x[None], is_causal=True)
     torch.cat([W[:2], x, x]); torch.stack([x, -x], -1); x.flip(-1); x.roll(2, 1); x.repeat(2, 1); x.T.reshape(-1)
     x.repeat_interleave(2, 0); x.T.contiguous(); F.pad(x, (1, 2, 0, 1), value=3); x.chunk(2, -1)[1]; x.type_as(W)
-    F.pad(x, (-1, 2)); F.pad(x, (2, -3))
+    x.topk(3).values; x.topk(2, 0, False).indices; F.pad(x, (-1, 2)); F.pad(x, (2, -3))
     F.embedding(x.long() % 5, W); W[x.int() % 5 - 5]; W[:, x.long() % 8]; W[x.long() % 5, x.long() % 8]; x[:, [3, 1]]
     x.gather(1, x.argmax(1, True)); W.index_select(1, x[0].long() % 8); F.one_hot(x.argmax(-1), 8)
     (x.long() * 36313 ^ x.long() << 3 | 5) % 97 // -3 >> 1 & 7; x.long() / 3; x.long().cumsum(-1)
     x + torch.linspace(0, 1, 8); x * torch.arange(0.5, 4.5, 0.5); x * 1e4 ** (torch.arange(8) / -8)
 """
 ONLY_CALLED = """
-    x[x > 0]; x.topk(3).values; x.round().sort(stable=True, descending=True).indices; x * x[0, 0].item(); x.triu()
+    x[x > 0]; x.round().sort(stable=True, descending=True).indices; x * x[0, 0].item(); x.triu()
     x.index_add(0, torch.tensor([2, 0, 2]), x); x.scatter(1, x.argmax(1, True), 0.0)
     F.scaled_dot_product_attention(x.view(4, 3, 2), W[:3].view(2, 6, 2), x.view(2, 6, 2), enable_gqa=True)
 """
@@ -177,6 +177,10 @@ EDITS = {
     "convolution": (edits.CAUSAL_CONVOLUTION, Path.RECORDED),
     "experts": (edits.EXPERTS, Path.RECORDED),
     "plain layers": (edits.PLAIN_LAYERS, Path.RECORDED),
+    "a table of positions": (
+        edits.in_block("self.table = nn.Embedding(64, dim)", "x = x + self.table(torch.arange(x.size(1)))"),
+        Path.RECORDED,
+    ),
     "a pad that is no history": (edits.in_block("pass", "x = x + F.pad(x[..., :1], (x.size(-1) - 1, 0))"), Path.CACHED),
     "a look far back": (
         edits.in_block("pass", "x = x + x.roll(30, 1) * (torch.arange(x.size(1)) >= 30)[:, None]"),

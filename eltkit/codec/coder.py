@@ -14,7 +14,7 @@ from eltkit.runs import Run
 from eltkit.runs.folder import read_settings
 from train_elt import UserError, require
 
-ASTRAY = "decoding did not restore the text, so nothing was written: the input is damaged, or the mixer was edited"
+ASTRAY = "decoding did not restore the text, so nothing was written: the input is damaged, or the script was edited"
 OTHER_ARITHMETIC = (
     "the input was made with this model, but by a script that orders its arithmetic in another way: "
     "add --run-script if it was made with that, and leave it out if it was not"

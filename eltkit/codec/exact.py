@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from eltkit.codec import primitives
+from eltkit.codec import primitives, tapes
 from eltkit.codec.kernels import COMPARISONS
-from eltkit.codec.machine import Machine, NoKernel, storage_of
+from eltkit.codec.machine import Machine, NoKernel, Recording, storage_of
 from eltkit.codec.operations import OPERATIONS
 from eltkit.scripts import script_of
 from train_elt import Model
@@ -91,6 +91,9 @@ class Exact(TorchDispatchMode):
         try:
             if self.machine.varies(*inputs):
                 return self.on_varying(function, name, args, options)
+            if name == "arange" and args in [(1,), (0, 1)] and isinstance(self.machine, Recording):
+                positions = torch.arange(self.machine.span, **options)  # a guess, which the recording's trial checks
+                return tapes.read_tape(self.machine, positions[:, None])
             return self.on_constants(function, name, args, options)
         except NoKernel as error:
             raise Inexact(f"{name} {error}".strip()) from None
@@ -99,7 +102,7 @@ class Exact(TorchDispatchMode):
         if is_view(function) or name in NEVER_ROUND and not accumulates(name, args, options):
             return function(*args, **options)
         is_random = torch.Tag.nondeterministic_seeded in function.tags
-        if not (has_reals(args) or is_random or name in BREAK_TIES):
+        if not (has_reals([args, *options.values()]) or is_random or name in BREAK_TIES):
             result = function(*args, **options)
             if not has_reals(result):
                 return result

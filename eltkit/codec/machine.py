@@ -155,7 +155,7 @@ class Recording(Machine):
         last_use = {storage: index for index, storages in enumerate(uses) for storage in storages}
         last_use[storage_of(result)] = len(uses)
         offsets: dict[int, int] = {}
-        free = defaultdict(list)  # offsets, by size
+        free: dict[int, list[int]] = defaultdict(list)  # offsets, by size
         end = 0
         for index, storages in enumerate(uses):
             for storage in dict.fromkeys(filter(self.varying.__contains__, storages)):  # the result comes first

@@ -2,6 +2,8 @@
 
 They run under `Exact`, so `x * y` here is an exact operation too. Each takes the arguments of its `torch.ops.aten`
 namesake. `run(primitive, ...)` calls one of primitives.py.
+
+A few guess what a model means when it is recorded at one position. A wrong guess fails the recording's trial.
 """
 
 from __future__ import annotations
@@ -35,6 +37,10 @@ def operation(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
 
 def formula(run: Run, name: str, *inputs: Number) -> Tensor:
     return run(primitives.formula, name, *inputs)
+
+
+def varies(run: Run, x: Tensor) -> bool:
+    return run(lambda machine: machine.varies(x))
 
 
 def plain_formula(name: str) -> Callable[..., Tensor]:
@@ -138,7 +144,7 @@ def reciprocal(run: Run, x: Tensor) -> Tensor:
 
 @operation("pow")
 def power(run: Run, base: Number, exponent: Number) -> Tensor:
-    if not isinstance(exponent, Tensor) and exponent in (2, 3, 4):
+    if isinstance(base, Tensor) and not isinstance(exponent, Tensor) and exponent in (2, 3, 4):
         return functools.reduce(operator.mul, [base] * int(exponent))
     return formula(run, "pow", base, exponent)
 
@@ -314,7 +320,16 @@ def argsort(run: Run, *args: Any, **options: Any) -> Tensor:
 
 @operation("topk")
 def topk(run: Run, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    return tuple(part.narrow(dim, 0, k).contiguous() for part in sort(run, x, dim, largest))
+    """Of equals, the first wins. A recording cannot sort, so it picks them one by one."""
+    if not varies(run, x):
+        return tuple(part.narrow(dim, 0, k).contiguous() for part in sort(run, x, dim, largest))
+    left = (x if largest else -x).movedim(dim, -1).clamp(min=torch.finfo(x.dtype).min)
+    picks = []
+    for _ in range(k):
+        picks.append(left.argmax(-1, keepdim=True))
+        left = left.masked_fill(picks[-1] == torch.arange(left.size(-1)), -math.inf)
+    indices = torch.cat(picks, -1).movedim(-1, dim).contiguous()
+    return x.gather(dim, indices), indices
 
 
 @operation("logsumexp")
@@ -380,20 +395,15 @@ def group_norm(
     return affine(normed.movedim(1, -1), weight, bias).movedim(-1, 1).contiguous()
 
 
-def is_one_position(run: Run, x: Tensor, axis: int) -> bool:
-    """Whether an axis may be that of a recording's positions. If that guess is wrong, the recording fails its trial."""
-    return x.size(axis) == 1 and run(lambda machine: machine.varies(x))
-
-
 @operation("pad")
 def pad(run: Run, x: Tensor, widths: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
-    """In a recording, what stands left of the one position is the positions before it. So convolutions work."""
+    """A recording takes an axis of length 1 for its position, and pads it with earlier ones. So convolutions work."""
     if mode != "constant":
         raise NoKernel("that is not constant")
     for number, (left, right) in enumerate(zip(widths[::2], widths[1::2], strict=True)):
         rows = x.movedim(-1 - number, 0)
         before, after = (torch.full((max(n, 0), *rows.shape[1:]), value or 0, dtype=x.dtype) for n in (left, right))
-        if left > 0 and is_one_position(run, rows, 0):
+        if left > 0 and len(rows) == 1 and varies(run, rows):
             before = run(tapes.earlier, rows[0], left, value or 0)
         padded = torch.cat([before, rows, after])
         x = padded[max(-left, 0) : len(padded) + min(right, 0)].movedim(0, -1 - number)

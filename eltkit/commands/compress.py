@@ -10,7 +10,8 @@ from eltkit.runs import Run, open_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_file_arguments(parser, "a UTF-8 text file", "the compressed file to write", needs_target=False)
+    output = add_file_arguments(parser, "a UTF-8 text file", "the compressed file to write")
+    output.required = False  # unlike nargs="?", this still finds it after an option
     text = "in place of OUT: show by a round trip in memory that the run's whole score, with TTT, is a code length"
     parser.add_argument("--prove", action="store_true", help=text)
 

@@ -11,12 +11,14 @@ from eltkit.outputs import staged_file
 from eltkit.runs import Run, add_run_script, open_run
 
 
-def add_file_arguments(parser: argparse.ArgumentParser, source: str, target: str, needs_target: bool = True) -> None:
+def add_file_arguments(parser: argparse.ArgumentParser, source: str, target: str) -> argparse.Action:
+    """Returns OUT."""
     parser.add_argument("run", metavar="RUN", help="the folder of a finished run")
     parser.add_argument("input", metavar="IN", type=Path, help=source)
-    parser.add_argument("output", metavar="OUT", type=Path, nargs=None if needs_target else "?", help=target)
+    output = parser.add_argument("output", metavar="OUT", type=Path, help=target)
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
     add_run_script(parser)
+    return output
 
 
 def read_input(path: Path, most_bytes: int) -> bytes:
