@@ -138,7 +138,7 @@ def test_the_proof_fails_for_a_score_that_no_decoder_can_reach(run, monkeypatch)
 
 def test_a_model_with_no_exact_kernel_writes_no_file_and_is_still_proved(run, tmp_path):
     run = with_edit(run, tmp_path, edits.in_block("pass", "x = x + 0.1 * x.erfc()"))
-    with pytest.raises(elt.UserError, match="uses `erfc`.*--prove"):
+    with pytest.raises(elt.UserError, match="uses erfc,.*--prove"):
         compress(run, TEXT[:30])
     code_bytes, score_bytes = prove(run, TEXT[:30])
     assert code_bytes == pytest.approx(score_bytes, abs=1.2)

@@ -15,13 +15,15 @@ pytest.importorskip("tqdm")
 
 import train_elt as elt
 from eltkit.codec import native, networks, predictor, tapes
-from eltkit.codec.exact import Exact, Inexact
+from eltkit.codec.exact import Exact, Inexact, Origins
 from eltkit.codec.machine import SLOTS, Machine, Program, Recording
 from eltkit.codec.networks import Path
 
 generator = torch.Generator().manual_seed(0)
 W = torch.randn(5, 8, generator=generator)
 ROWS = torch.randn(6, 3, 8, generator=generator) * 3  # x at six positions
+ORIGINS = Origins()
+ORIGINS.trust([W, ROWS])
 NAMES = dict(torch=torch, F=F, W=W, math=math)
 
 RECORDABLE = """
@@ -72,13 +74,13 @@ def evaluate(expression, x):
 
 
 def called(expression, x):
-    with Exact(Machine(), {}).applied():
+    with Exact(Machine(), ORIGINS).applied():
         return evaluate(expression, x)
 
 
 def recorded(expression):
     recording = Recording(len(ROWS))
-    exact = Exact(recording, {})
+    exact = Exact(recording, ORIGINS)
     with exact.applied():
         result = evaluate(expression, exact.run(tapes.read_tape, ROWS)).float().contiguous()
     return Program(recording, result).read(0, len(ROWS))
@@ -200,7 +202,7 @@ def test_an_edited_model_takes_the_fastest_path_that_computes_it(edit, path, tmp
         (edits.in_block("self.turn = torch.arange(dim).add(1.0).lgamma() / 99", "x = x * self.turn"), "lgamma"),
         (
             edits.in_block("pass", "x = x * TURN") | {"PAIR_PENALTY = ": "TURN = torch.ones(1).exp()\nPAIR_PENALTY = "},
-            "TURN, which is made outside the Model",
+            "cached or made at import",
         ),
     ],
     ids=["in __init__", "at import"],

@@ -18,7 +18,6 @@ from eltkit.codec import primitives, tapes
 from eltkit.codec.kernels import COMPARISONS
 from eltkit.codec.machine import Machine, NoKernel, Recording, storage_of
 from eltkit.codec.operations import OPERATIONS
-from eltkit.scripts import script_of
 from train_elt import Model
 
 # Besides views, and all work on integers, these cannot round, or can round in only one way.
@@ -59,11 +58,35 @@ def accumulates(name: str, args: Sequence[Any], options: dict[str, Any]) -> bool
     return name == "index_put" and any(args[3:]) or name == "scatter" and "reduce" in options
 
 
+class Origins:
+    """Where tensors came from, by their storage. An exact operation on an inexact constant would be no use."""
+
+    def __init__(self) -> None:
+        self.exact: set[int] = set()
+        self.inexact: dict[int, tuple[str, Tensor]] = {}  # the operation that one follows from, and the tensor itself
+
+    def trust(self, values: Any) -> None:
+        for storage in map(storage_of, tensors_in(values)):
+            self.exact.add(storage)
+            self.inexact.pop(storage, None)
+
+    def distrust(self, values: Any, cause: str) -> None:
+        self.inexact |= {storage_of(x): (cause, x) for x in tensors_in(values) if x.numel()}
+
+    def check(self, x: Tensor) -> None:
+        """A tensor from elsewhere passes only if it holds whole numbers, as a mask does."""
+        storage = storage_of(x)
+        if storage in self.inexact:
+            raise Inexact(self.inexact[storage][0])
+        if storage not in self.exact and has_reals(x) and (x.is_complex() or not x.equal(x.floor())):
+            raise Inexact("a tensor that was cached or made at import, and not in its __init__")
+
+
 class Exact(TorchDispatchMode):
-    def __init__(self, machine: Machine, tainted: dict[int, tuple[str, Tensor]]) -> None:
+    def __init__(self, machine: Machine, origins: Origins) -> None:
         super().__init__()
         self.machine = machine
-        self.tainted = tainted  # by storage: the inexact operation that a tensor follows from, and that tensor
+        self.origins = origins
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -78,27 +101,30 @@ class Exact(TorchDispatchMode):
     def run(self, primitive: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """Call a primitive from within the mode."""
         with torch._C._DisableTorchDispatch(), torch.inference_mode():
-            return primitive(self.machine, *args, **options)
+            result = primitive(self.machine, *args, **options)
+        self.origins.trust(result)
+        return result
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
         called = function.overloadpacket.__name__
         name = IN_PLACE_OPERATORS.get(called, called if called.endswith("__") else called.removesuffix("_"))
         inputs = tensors_in([args, list(options.values())])
-        for x in inputs:
-            if storage_of(x) in self.tainted:
-                raise Inexact(self.tainted[storage_of(x)][0])
+        if name != "lift_fresh":  # which brings in the numbers of a torch.tensor(...)
+            for x in inputs:
+                self.origins.check(x)
+        compute = self.on_varying if self.machine.varies(*inputs) else self.on_constants
         try:
-            if self.machine.varies(*inputs):
-                return self.on_varying(function, name, args, options)
-            if name == "arange" and args in [(1,), (0, 1)] and isinstance(self.machine, Recording):
-                positions = torch.arange(self.machine.span, **options)  # a guess, which the recording's trial checks
-                return tapes.read_tape(self.machine, positions[:, None])
-            return self.on_constants(function, name, args, options)
+            result = compute(function, name, args, options)
         except NoKernel as error:
             raise Inexact(f"{name} {error}".strip()) from None
+        self.origins.trust(result)
+        return result
 
     def on_constants(self, function: Any, name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        if name == "arange" and args in [(1,), (0, 1)] and isinstance(self.machine, Recording):
+            positions = torch.arange(self.machine.span, **options)  # a guess, which the recording's trial checks
+            return tapes.read_tape(self.machine, positions[:, None])
         if is_view(function) or name in NEVER_ROUND and not accumulates(name, args, options):
             return function(*args, **options)
         is_random = torch.Tag.nondeterministic_seeded in function.tags
@@ -148,23 +174,17 @@ class Building(Exact):
             return super().__torch_dispatch__(function, types, args, kwargs)
         except Inexact as error:
             result = function(*args, **kwargs or {})
-            self.tainted |= {storage_of(x): (str(error), x) for x in tensors_in(result) if x.numel()}
+            self.origins.distrust(result, str(error))
             return result
 
 
-def exact_twin(model: Model) -> tuple[Model, dict[int, tuple[str, Tensor]]]:
-    """The model with its buffers and other constants computed afresh, and those of them that cannot be exact."""
-    at_import = {name: x for name, x in vars(script_of(model)).items() if has_reals(x)}
-    tainted = {
-        storage_of(x): (f"{name}, which is made outside the Model", x)
-        for name, value in at_import.items()
-        for x in tensors_in(value)
-    }
-    with torch.random.fork_rng([]), Building(Machine(), tainted).applied():
+def exact_twin(model: Model) -> tuple[Model, Origins]:
+    """The model, with its buffers and other constants computed afresh."""
+    origins = Origins()
+    with torch.random.fork_rng([]), Building(Machine(), origins).applied():
         twin = type(model)(model.shape)
     with torch.inference_mode():
         for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
-            ours.copy_(theirs)
-            tainted.pop(storage_of(ours), None)
+            origins.trust(ours.copy_(theirs))
         twin.forbidden = model.forbidden
-        return twin.requires_grad_(False).eval(), tainted
+        return twin.requires_grad_(False).eval(), origins

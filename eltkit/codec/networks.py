@@ -76,9 +76,9 @@ class Recorded:
     most_fed = SLOTS
 
     def __init__(self, model: Model, loops: int, window: int, span: int) -> None:
-        twin, tainted = exact_twin(model)
+        twin, origins = exact_twin(model)
         recording = Recording(span, list(twin.parameters()))
-        exact = Exact(recording, tainted)
+        exact = Exact(recording, origins)
         tape = torch.zeros(span, 1, 1, dtype=torch.int64)
         with exact.applied():
             kind = with_own_base(RecordedContext, Context, script_of(model).Context)
@@ -129,8 +129,8 @@ class Called:
 def exact_network(path: Path, model: Model, loops: int, window: int, span: int) -> Network:
     if path == Path.RECORDED:
         return Recorded(model, loops, window, max(span, SHORT_TRIAL))
-    twin, tainted = exact_twin(model)
-    exact = Exact(Machine(list(twin.parameters())), tainted)
+    twin, origins = exact_twin(model)
+    exact = Exact(Machine(list(twin.parameters())), origins)
     reader = own_cache if path == Path.CACHED else Rereader
     return Called(twin, lambda: reader(twin, loops, window), exact.applied)
 

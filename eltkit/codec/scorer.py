@@ -25,7 +25,7 @@ def exactly() -> Iterator[None]:
             yield
     except Inexact as error:
         raise UserError(
-            f"this model uses `{error}`, for which elt has no arithmetic that is the same on every machine, so it "
+            f"this model uses {error}, for which elt has no arithmetic that is the same on every machine, so it "
             "cannot write or read files: `elt compress --prove` still works"
         ) from None
 
