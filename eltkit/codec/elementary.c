@@ -14,6 +14,7 @@ _Static_assert(sizeof 1.0 == 8, "compressed files need constants in double: take
 
 #define SERIES(power, first, step) _Pragma("GCC unroll 16") for (int power = first; power > 0; power -= step)
 
+typedef union { float real; uint32_t bits; } Float;
 typedef union { double real; uint64_t bits; } Double;
 static const double LN_2 = 0.6931471805599453, PI = 3.141592653589793;
 static const double ROUNDER = 0x1.8p52;  // a sum with it is a whole number, which stands in its low bits
@@ -30,7 +31,7 @@ static inline double own_exp(double x) {
 
 // The same in float, for attention's many weights. Those that could make a product too tiny to be fast are zero.
 static inline float exp_of_negative(float x) {
-    union { float real; uint32_t bits; } n = {x * (float)(1 / LN_2) + 0x1.8p23f}, power = {.bits = (n.bits + 127) << 23};
+    Float n = {x * (float)(1 / LN_2) + 0x1.8p23f}, power = {.bits = (n.bits + 127) << 23};
     float rest = x - (n.real - 0x1.8p23f) * (float)LN_2, series = 1;
     SERIES(term, 6, 1) series = 1 + series * (rest * (1.0f / term));
     return x < -40 ? 0 : series * power.real;

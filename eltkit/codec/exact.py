@@ -1,7 +1,7 @@
 """A mode of torch in which every result has the same bits on every machine, or the operation is refused.
 
 Under inference mode, torch hands over each operation as the model called it, such as `layer_norm`, before any version
-or CPU has chosen a way to compute it. Torch still does what cannot round. The rest goes to operations.py.
+or CPU has chosen a way to compute it. Torch still does what cannot round. The rest goes to `OPERATIONS`.
 """
 
 from __future__ import annotations

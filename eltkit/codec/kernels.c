@@ -141,7 +141,8 @@ static int suits_four_slots(const Instruction *op) {
 // In one slot, or in four.
 static void vector_by_matrix(const Instruction *op, const Places at, int slots) {
     const Operand *x = op->operands;
-    Product p = {at[0], at[1], at[2], op->sizes[0], op->terms, x[1].per_term, x[2].per_term, x->per_slot, x[1].per_slot};
+    Product p = {at[0], at[1], at[2], op->sizes[0], op->terms,
+                 x[1].per_term, x[2].per_term, x[0].per_slot, x[1].per_slot};
     EACH(slot, slots) memset(p.out + slot * p.out_per_slot, 0, p.n * sizeof(float));
     if (slots == 1) add_product(p);
     else add_product_in_four_slots(p);
