@@ -8,7 +8,8 @@ FOR_EVERY_JOB = {
     "settings": "Shape Config KNOBS SYNONYMS PRESETS show config_from_json",
     "data": "find_tokenizer Tokenizer Speller train_tokenizer Stream Corpus load_corpus check_denominator",
     "the model": "Model Context has_fingerprint compute_dtype",
-    "the artifact": "OtherModel read_prefix load_model layout_of",
+    "quantization": "matrices_of Calibration watched watch_head fisher_probe assume_unseen",
+    "the artifact": "OtherModel read_prefix read_payload load_model layout_of least_cap export_weights load_weights",
     "scoring": "Validation Windows MIXER_SOURCE Mixer network_evidence Probe prove prove_scoring",
     "training": "World RunFolder Trainer Batch Step",
 }

@@ -169,8 +169,8 @@ def test_symbols_survive_the_container_in_little_more_than_their_entropy(compres
         deviations = 6 * np.exp2(np.add.outer(row_spreads, spreads - columns) / 4)
         symbols = np.abs(rng.normal(0, deviations)).astype(np.uint8)
         matrices.append(elt.Codes(np.float32([-20]), rows, columns, row_spreads, spreads, symbols))
-    blob = elt.pack(model, matrices, cfg, HASH)
-    for ours, theirs in zip(matrices, elt.unpack(*elt.read_payload(blob))[0], strict=True):
+    blob = elt.pack(elt.header_of(cfg), model, matrices, cfg, HASH)
+    for ours, theirs in zip(matrices, elt.unpack(elt.read_payload(blob)[1], model.requires_grad_(False)), strict=True):
         assert all(map(np.array_equal, ours, theirs))
     parts = model_byte_breakdown(blob)
     entropy_bytes = sum(read_contents(blob, elt.layout_of(model)).entropy_bytes.values())

@@ -211,7 +211,7 @@ def test_a_loose_cap_fills_the_integer_range_and_every_piece_survives(recipe):
     for name, weight in model.state_dict().items():
         assert torch.equal(weight, before[name]), f"export changed {name}"
         assert (loaded.state_dict()[name] - weight).norm() < 0.15 * weight.norm(), name
-    matrices = elt.unpack(*elt.read_payload(blob))[0]
+    matrices = elt.unpack(elt.read_payload(blob)[1], loaded)
     for name, codes in zip(elt.matrices_of(model), matrices, strict=True):
         values = 256 if name in ("embed", "bigram") else 64
         assert 0.75 * values < codes.symbols.max() < values
