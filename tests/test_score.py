@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import math
+import re
 import shutil
 
 import numpy as np
@@ -356,8 +357,29 @@ def test_the_command_scores_whole_documents_within_max_bytes(saved, data, tmp_pa
 
 def test_held_out_text_is_neither_validation_nor_calibration_text(data):
     held_out = open_text(data, split="train")
-    whole = "".join(open_text(data).training_documents())
-    assert "".join(held_out.training_documents()) + "".join(held_out) == whole
+    rest = "".join(text.documents_of(held_out.corpus.train, held_out.corpus.tokenizer))
+    assert rest + "".join(held_out) == "".join(
+        text.documents_of(open_text(data).corpus.train, held_out.corpus.tokenizer)
+    )
+    samples = list(held_out.training_samples(20))
+    places = [rest.index(sample) for sample in samples]
+    assert len(samples) == 20 and max(places) > 0.9 * len(rest)
+
+
+def test_a_cap_on_the_model_reports_what_quantization_loses(saved, data, tmp_path, capsys):
+    words = [saved, "--data", data, "--cache", tmp_path / "cache", "--max-bytes", 1500, "--calibration-tokens", 200]
+    whole = json.loads(command(capsys, *words, "--json"))
+    tight = json.loads(command(capsys, *words, "--json", "--max-model-bytes", 9000))
+    assert tight["model_bytes"] <= 9000
+    assert tight["float_nn_bpb"] == whole["nn_bpb"]
+    assert tight["quantization_loss_bpb"] == tight["nn_bpb"] - whole["nn_bpb"] != 0
+    roomy = command(capsys, *words, "--max-model-bytes", 18000, "--recipe", "rowwise")
+    assert 0 < float(re.search(r"KL of ([\d.]+)", roomy)[1]) < tight["kl_bpb"]
+    assert "cannot fit in 100 bytes" in command(capsys, *words, "--max-model-bytes", 100)
+
+    shutil.copytree(data, tmp_path / "data", ignore=shutil.ignore_patterns("*_train_*"))
+    no_training_text = [*words, "--data", tmp_path / "data", "--max-model-bytes", 9000]
+    assert "calibration needs training text" in command(capsys, *no_training_text)
 
 
 def edit_config(folder, **fields):

@@ -17,11 +17,12 @@ def load_pretrained(name: str) -> tuple[Any, Any]:
     check_architecture(name, read_config(name))
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model, found = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name, trust_remote_code=False, output_loading_info=True, ignore_mismatched_sizes=True
         )
     except Exception as error:  # each format of file has errors of its own
         raise UserError(f"{name} cannot be loaded: {first_line(error)}") from None
+    model, found = loaded
     unset = sorted([*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])])
     if unset:
         raise UserError(

@@ -74,7 +74,7 @@ class AsModel(nn.Module):
 
 
 def try_probe(network: Network, rows: int, length: int, with_head: bool) -> None:
-    model = AsModel(network, with_head)
+    model: Any = AsModel(network, with_head)
     probe = Probe(network.vocabulary.name, rows, length, depths=[1])
     drift = probe.drift(model)
     if drift == 0:

@@ -77,6 +77,8 @@ class Predictions:
     def rows(self) -> Iterator[Row]:
         network = self.network
         vocabulary = network.vocabulary
+        self.document_count = 0
+        self.text_bytes = 0
         for document in self.documents:
             tokens = np.array([vocabulary.opener, *vocabulary.exact_tokens(document), vocabulary.ender])
             self.document_count += 1
@@ -150,27 +152,48 @@ def states_of(network: Network, rows: list[Row]) -> list[Tensor]:
     return [found[number] for number in range(len(rows))]
 
 
-def score(network: Network, documents: Iterable[str], mixes: bool = True) -> Result:
-    """The code length of some documents. Only a Text says which tokens it cannot hold."""
-    predictions = Predictions(network, documents)
-    mixer = predictions.new_mixer(Config()) if mixes else None
-    nn_nats = nats = 0.0
-    count = 0
-    for prediction in predictions:
+class Tally:
+    """Some predictions, whose nats it adds up as they go by."""
+
+    def __init__(self, predictions: Predictions, mixes: bool) -> None:
+        self.predictions = predictions
+        self.mixer = predictions.new_mixer(Config()) if mixes else None
+        self.nn_nats = 0.0
+        self.mixed_nats = 0.0
+        self.tokens = 0
+
+    def __iter__(self) -> Iterator[Prediction]:
+        for prediction in self.predictions:
+            self.add(prediction)
+            yield prediction
+
+    def add(self, prediction: Prediction) -> None:
+        network = self.predictions.network
         log_probs = prediction.log_probs
         targets = torch.from_numpy(prediction.targets).to(network.device)
-        nn_nats -= log_probs.gather(1, targets[:, None]).double().sum().item()
-        require(math.isfinite(nn_nats), f"the output of {network.vocabulary.name} is not finite")
-        if mixer:
-            proposal = mixer.propose(prediction.targets)
+        self.tokens += len(targets)
+        self.nn_nats -= log_probs.gather(1, targets[:, None]).double().sum().item()
+        require(math.isfinite(self.nn_nats), f"the output of {network.vocabulary.name} is not finite")
+        if self.mixer:
+            proposal = self.mixer.propose(prediction.targets)
             proposed = torch.from_numpy(proposal.tokens).to(network.device).long()
-            nats += mixer.score(proposal, network_evidence(log_probs, proposed, targets).cpu().numpy()).sum()
-        count += len(targets)
-    return Result(
-        nn_nats=nn_nats,
-        nats=float(nats) if mixes else nn_nats,
-        val_bytes=predictions.text_bytes,
-        val_tokens=count,
-        documents=predictions.document_count,
-        masked_tokens=int(predictions.impossible.sum()),
-    )
+            evidence = network_evidence(log_probs, proposed, targets)
+            self.mixed_nats += float(self.mixer.score(proposal, evidence.cpu().numpy()).sum())
+
+    def result(self) -> Result:
+        return Result(
+            nn_nats=self.nn_nats,
+            nats=self.mixed_nats if self.mixer else self.nn_nats,
+            val_bytes=self.predictions.text_bytes,
+            val_tokens=self.tokens,
+            documents=self.predictions.document_count,
+            masked_tokens=int(self.predictions.impossible.sum()),
+        )
+
+
+def score(network: Network, documents: Iterable[str], mixes: bool = True) -> Result:
+    """The code length of some documents. Only a Text says which tokens it cannot hold."""
+    tally = Tally(Predictions(network, documents), mixes)
+    for prediction in tally.predictions:
+        tally.add(prediction)
+    return tally.result()

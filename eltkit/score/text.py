@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 from train_elt import Config, Corpus, Speller, Stream, Tokenizer, UserError, check_denominator, load_corpus, require
 
 BLOCK_TOKENS = 2**18  # also the longest document. A longer one counts as several, so that memory stays bounded
+SAMPLE_TOKENS = 2**13
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +34,15 @@ class Text:
             room -= size
             yield document
 
-    def training_documents(self) -> Iterator[str]:
-        require(len(self.corpus.train), "calibration needs training text, and the data holds no *_train_*.bin")
-        return documents_of(self.corpus.train, self.corpus.tokenizer)
+    def training_samples(self, count: int) -> Iterator[str]:
+        """About `count` texts from all over the training shards, shuffled. Each opens a document, if one is near."""
+        train = self.corpus.train
+        require(len(train), "calibration needs training text, and the data holds no *_train_*.bin")
+        starts = np.unique(np.linspace(0, len(train), count + 1, dtype=np.int64))
+        for number in np.random.default_rng(0).permutation(len(starts) - 1):
+            stop = min(starts[number + 1], starts[number] + SAMPLE_TOKENS)
+            documents = documents_of(Stream(train.parts(starts[number], stop)), self.corpus.tokenizer)
+            yield from list(itertools.islice(documents, 2))[-1:]  # the first is the end of one
 
     def cannot_hold(self, pieces: list[bytes]) -> np.ndarray:
         """[V]: which pieces no text holds once the shards' tokenizer has normalised it. It reads no shard."""
