@@ -5,9 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import redirect_stdout
 from typing import Any, NamedTuple
 
 import torch
@@ -65,8 +63,7 @@ def score_capped(model: Any, wrap: Callable[[Any], Network], text: Text, cap: Ca
     rows = calibration_rows(exact, text, cap.calibration_tokens)
     prove_causal(exact, max(len(row.tokens) for row in Predictions(exact, text).rows()))
 
-    with redirect_stdout(sys.stderr):
-        model_bytes = len(quantize_model(quantized.to(exact.device), rows, cap.model_bytes, cap.recipe))
+    model_bytes = len(quantize_model(quantized.to(exact.device), rows, cap.model_bytes, cap.recipe))
     weights = sum(parameter.numel() for parameter in quantized.parameters())
     network = wrap(quantized)
 

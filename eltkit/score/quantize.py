@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
 import train_elt as elt
 
@@ -80,11 +81,22 @@ def calibrate(model: Any, rows: Sequence[Tensor], recipe: str) -> elt.Calibratio
             sums["embed"].across.addmm_(x.T, x)
 
     add = add_fisher if fisher else add_inputs
-    for row in rows:
+    for row in tqdm(rows, "calibrating", unit="row", disable=None, leave=False):
         add(row)
     if fisher:
         elt.assume_unseen(sums, elt.matrices_of(twin))
     return sums
+
+
+class Tries(elt.Log):
+    """Shows the search for the cap, whose every try takes long on a large model."""
+
+    def __init__(self, progress: tqdm) -> None:
+        super().__init__()
+        self.progress = progress
+
+    def __call__(self, line: str) -> None:
+        self.progress.set_description_str(line)
 
 
 def check_cap(model: Any, cap: int) -> None:
@@ -98,17 +110,15 @@ def load_weights(model: Any, blob: bytes) -> None:
     elt.load_weights(body, Twin(model), elt.read_prefix(blob).has_trellis)
 
 
-def quantize_model(
-    model: Any, rows: Sequence[Tensor], cap: int, recipe: str = "fisher", log: elt.Log | None = None
-) -> bytes:
+def quantize_model(model: Any, rows: Sequence[Tensor], cap: int, recipe: str = "fisher") -> bytes:
     """All the parameters of a float32 model in at most `cap` bytes. The model is left as it is read back from them."""
     elt.require(recipe in RECIPES, f"the recipe must be {' or '.join(RECIPES)}, and not {recipe!r}")
     elt.require(len(rows), "there is no text to calibrate the quantizer on")
     check_cap(model, cap)
-    calibration = calibrate(model, rows, recipe)
-    cfg = elt.Config(quant_recipe=recipe)
-    blob = elt.export_weights(
-        NO_HEADER, Twin(model), calibration, cfg, NO_TOKENIZER, cap, elt.World(), log or elt.Log()
-    )
+    cfg = elt.Config(quant_recipe=recipe, calibration_tokens=sum(map(len, rows)))
+    sums = calibrate(model, rows, recipe)
+    with tqdm(desc="quantization: try 1", bar_format="{desc}", disable=None, leave=False) as progress:
+        blob = elt.export_weights(NO_HEADER, Twin(model), sums, cfg, NO_TOKENIZER, cap, elt.World(), Tries(progress))
+    del sums  # as large as the model
     load_weights(model, blob)
     return blob
