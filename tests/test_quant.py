@@ -121,6 +121,41 @@ def test_the_decoder_finds_the_weights_that_the_encoder_chose(recipe, matrix_bit
     assert not codes.symbols[5:9].any()
 
 
+def test_one_very_sensitive_column_does_not_make_every_row_coarse():
+    torch.manual_seed(0)
+    weight = torch.randn(64, 256)
+    costs = torch.ones(256)
+    costs[7] = 1e5  # as for a massive activation
+    matrix = elt.Matrix(weight, elt.Curvature(costs.diag(), torch.eye(elt.TILE)[None]), tiny_config(matrix_bits=8))
+    [codes] = elt.quantize([matrix], shift_for(matrix, 3.5), True)
+    errors = np.square(elt.dequantize(codes, True) - weight.numpy())
+    assert errors.mean() < 0.015
+
+
+@pytest.mark.parametrize("dead", [0.0, 1e-9])
+def test_live_columns_among_many_dead_ones_are_no_outliers(dead):
+    assert elt.outlier_excess(torch.tensor([dead] * 80 + [1.0] * 20)).tolist() == [1] * 100
+
+
+def test_a_token_counts_by_the_other_sides_length_and_a_pass_by_its_energy():
+    vectors = torch.eye(3)
+    other = torch.tensor([[0.0, 0.0], [1.0, 0.0], [0.0, 3.0]])
+    assert elt.gram(elt.weighted(vectors, by=other)).diag().tolist() == pytest.approx([0, 2.5, 7.5])
+    assert not elt.weighted(vectors, by=0 * other).any()
+
+
+@pytest.mark.parametrize("rare_cost, times_coarser", [(0, 2), (1e-9, 5.5)])
+def test_a_table_row_that_a_small_sample_missed_is_not_much_coarser_than_the_mean(rare_cost, times_coarser):
+    costs = torch.ones(128).index_fill(0, torch.arange(8), rare_cost)
+    curvature = elt.Curvature(torch.eye(16), costs.diag()[None])
+    few, many = (
+        elt.Matrix(torch.ones(128, 16), curvature, tiny_config(calibration_tokens=tokens), is_table=True).rows
+        for tokens in (64, 65536)
+    )
+    assert 2 ** ((few[0] - few[-1]) / elt.OCTAVE) == pytest.approx(times_coarser, rel=0.25)
+    assert 2 ** ((many[0] - many[-1]) / elt.OCTAVE) > 15
+
+
 def test_a_matrix_rounds_alike_whichever_others_share_its_rank():
     matrices = [random_matrix(40, 24, seed)[0] for seed in range(3)]
     shift = shift_for(matrices[0], 3)

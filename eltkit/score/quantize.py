@@ -115,7 +115,7 @@ def quantize_model(model: Any, rows: Sequence[Tensor], cap: int, recipe: str = "
     elt.require(recipe in RECIPES, f"the recipe must be {' or '.join(RECIPES)}, and not {recipe!r}")
     elt.require(len(rows), "there is no text to calibrate the quantizer on")
     check_cap(model, cap)
-    cfg = elt.Config(quant_recipe=recipe, calibration_tokens=sum(map(len, rows)))
+    cfg = elt.Config(quant_recipe=recipe, matrix_bits=8, calibration_tokens=sum(map(len, rows)))
     sums = calibrate(model, rows, recipe)
     with tqdm(desc="quantization: try 1", bar_format="{desc}", disable=None, leave=False) as progress:
         blob = elt.export_weights(NO_HEADER, Twin(model), sums, cfg, NO_TOKENIZER, cap, elt.World(), Tries(progress))
