@@ -35,7 +35,9 @@ COMMANDS = {
     "bench": Command("bench", "the benchmarks behind the docs' figures"),
 }
 BENCHMARKS = {
-    "mixer": Command("bench.mixer", "the mixer's gain over a network, its speed, and the random-token demonstration"),
+    "mixer": Command(
+        "bench.mixer", "the mixer's gain, its speed, the random-token demonstration, and its first weights"
+    ),
     "eval": Command("bench.eval", "the carried network pass against stride 64"),
     "quant": Command("bench.quant", "both quantization recipes at the same size"),
     "step": Command("bench.step", "the time of a training step, with and without ILSD"),

@@ -106,10 +106,6 @@ class Cache(Context):
         for tape in (self.real_tape, self.opens_tape, self.token_tape, *self.tapes.values()):
             tape.data = tape.data[rows]
 
-    def hook_inputs(self) -> list[Tensor]:
-        """The latest positions of each x, k and v that the hooks were given, in the order of their calls."""
-        return [tape.data[:, : self.length - tape.origin] for tape in self.tapes.values()]
-
     def remember(self, x: Tensor, back: int) -> Tensor:
         self.calls += 1
         return self.tapes[self.calls].write(x, self.length, back)

@@ -54,8 +54,8 @@ class Image:
             self.relocate(first_operand + number * machine.INSTRUCTION.itemsize + operand * machine.OPERAND.itemsize)
 
     def add_bytes(self, data):
-        address = np.frombuffer(data, np.uint8).ctypes.data
-        self.add(address, len(data))
+        address = ctypes.cast(data, ctypes.c_void_p).value
+        self.add(address, len(data) + 1)  # with its closing zero, so that no block is empty
         return address
 
     def add_settings(self, settings):

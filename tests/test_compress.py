@@ -218,8 +218,8 @@ def test_decoding_stops_where_the_code_ends(run, blob, monkeypatch):
     seen = []
     monkeypatch.setattr(Predictor, "update", lambda *given, exact=Predictor.update: seen.append(exact(*given)))
     with pytest.raises(elt.UserError, match="did not restore the text"):
-        decompress(run, resealed(claiming(20_000, blob)[:100]))
-    assert len(seen) < 2000
+        decompress(run, resealed(claiming(200_000, blob)[:100]))
+    assert len(seen) < 20_000  # noise soon decodes to a repeat, which costs very little
 
 
 def test_a_text_that_compresses_beyond_the_limit_is_padded_and_restored(run, blob, monkeypatch):

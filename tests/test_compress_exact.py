@@ -221,16 +221,21 @@ def twin_evidence(twin):
 
 
 @pytest.mark.parametrize("vocab", [20, 300])
-def test_the_predictor_is_the_twin_of_the_scripts_mixer(vocab):
+def test_the_predictor_is_the_twin_of_the_scripts_mixer(vocab, monkeypatch):
+    theirs, ours, original_evidence = [], [], elt.network_evidence
+    monkeypatch.setattr(elt, "network_evidence", lambda *given: theirs.append(original_evidence(*given)) or theirs[-1])
     cfg = tiny_config(ppm_memory_mb=1, cache_enabled=True)
     pieces = [b"", *(b" " * (token % 2) + str(token).encode() for token in range(1, vocab))]
     twin, original = predictor.Predictor(cfg, pieces, 0, 0), elt.Mixer(cfg, pieces, 0, 0)
     logits = torch.randn(150, vocab, generator=torch.Generator().manual_seed(0)) * 3
     for place, row in enumerate(logits):
         np.testing.assert_allclose(twin.predict(row.numpy()), original.predict(row.log_softmax(-1)), rtol=2e-3)
+        ours.append(twin_evidence(twin).copy())
         token = 1 + place * place % 37 % (vocab - 1)
         twin.update(token)
         original.update(token)
+    differences = ~np.isclose(ours, torch.cat(theirs), rtol=1e-4, atol=1e-7)[:, 1:]
+    assert differences.any(1).sum() <= 2, "only a level on the edge of rounding, or a tie, may differ"
 
 
 def test_of_tokens_with_equal_merit_the_lowest_are_candidates():

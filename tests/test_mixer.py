@@ -1,5 +1,6 @@
 """The mixer is a code length: normalised, causal and unable to compress noise. The published formula is none."""
 
+import base64
 import ctypes
 import json
 import math
@@ -107,11 +108,61 @@ def test_it_learns_what_repeats_and_full_tables_only_weaken_it():
     assert roomy < alone / 10 < full < alone
 
 
+def test_options_that_were_useless_for_long_still_come_back():
+    tokens = np.tile(np.random.default_rng(0).integers(2, VOCAB, 150_000), 2)  # at first, only the pools gain
+    assert score(dict(ppm_memory_mb=256), tokens, network(tokens), chunk=4096)[-50_000:].mean() < 0.2
+
+
 @pytest.mark.parametrize("knobs", [dict(), dict(ppm_enabled=False), dict(ppm_enabled=False, cache_enabled=True)])
-def test_a_mixer_that_has_learnt_nothing_equals_the_network(knobs):
+def test_a_mixer_that_has_learnt_nothing_equals_the_network(knobs, monkeypatch):
+    monkeypatch.setattr(elt, "FIRST_GATE", "")
     tokens = np.arange(1, 6)
     expected = -network(tokens)[range(4), tokens[1:]].numpy()
     assert score(knobs, tokens, network(tokens)) == pytest.approx(expected, abs=0.01 if not knobs else 1e-12)
+
+
+def test_the_first_gate_has_a_byte_for_each_weight_and_gains_from_the_start(monkeypatch):
+    fit = pytest.importorskip("eltkit.bench.mixer.fit")
+    assert elt.mixer_settings(config(), PIECES, 1).first_gate_bytes == fit.constant("weights_count")
+    tokens = repetitive(300)
+    fitted = score({}, tokens, network(tokens)).sum()
+    monkeypatch.setattr(elt, "FIRST_GATE", "")
+    assert fitted < 0.9 * score({}, tokens, network(tokens)).sum()
+
+
+def test_the_echoes_are_the_last_distinct_tokens_of_the_document():
+    vocab = 3 * elt.ECHOES
+    targets = np.random.default_rng(0).integers(2, vocab, 3000)
+    targets[[40, 41, 2500]] = BOS
+    mixer = elt.Mixer(config(), [b" %d" % token for token in range(vocab)], BOS, BOS)
+    rows = np.concatenate([mixer.propose(part).tokens for part in np.split(targets, [1, 3, 3, 700])])
+    echoes = []
+    for row, target in zip(rows, targets, strict=True):
+        assert row[elt.PROPOSALS - len(echoes) :].tolist() == echoes
+        if target == BOS:
+            echoes = []
+        elif target not in echoes:
+            echoes = [*echoes, target][-elt.ECHOES :]
+
+
+def test_echoes_gain_on_a_topic_that_no_context_predicts_and_sum_to_one_after_their_ring_wraps():
+    vocab = 20_000
+    rng = np.random.default_rng(0)
+    topics = [rng.choice(rng.integers(2, vocab, size), 1200) for size in (300, 900)]
+    log_probs = torch.randn(vocab, generator=torch.Generator().manual_seed(0)).log_softmax(0)
+    mixer = elt.Mixer(config(), [b" %d" % token for token in range(vocab)], BOS, BOS)
+    tokens = torch.from_numpy(np.concatenate([topics[0], [BOS], topics[1]]))
+    gains = []
+    for targets in tokens.split(100):
+        proposal = mixer.propose(targets.numpy())
+        evidence = elt.network_evidence(log_probs.expand(len(targets), -1), torch.from_numpy(proposal.tokens), targets)
+        gains.append((-log_probs[targets].numpy() - mixer.score(proposal, evidence.numpy())).mean())
+    assert min(gains[8:12]) > 1.5  # 16 candidates would hold a twentieth of the topic
+
+    mixer.predict(log_probs)
+    probs = log_probs.double().exp().numpy()
+    mixer.library.mixer_distribution(mixer.state, probs, vocab)  # `predict` would normalise them again
+    assert probs.sum() == pytest.approx(1, abs=2e-6)
 
 
 def test_chunks_change_nothing():
@@ -241,14 +292,16 @@ int main(void) {
     size_t size;
     Settings *settings = read_file("settings", &size);
     settings->starts = read_file("starts", &size), settings->bytes = read_file("pieces", &size);
+    settings->first_gate = read_file("first_gate", &size);
     Evidence *evidence = read_file("evidence", &size);
     int32_t *targets = read_file("targets", &size), count = size / 4, *lengths = malloc(size);
     size = mixer_bytes + settings->memory_bytes;
     void *mixer = memset(aligned_alloc(64, size), 0, size), *counts = calloc(settings->memory_bytes, 1);
-    void *buckets = malloc(count * CONTEXTS * sizeof(Bucket)), *proposals = malloc(count * PROPOSALS * 4);
+    void *buckets = malloc(count * CONTEXTS * sizeof(Bucket)), *votes = malloc(count * VOTES * 4);
+    void *echoes = malloc((ECHOES + count) * 4), *first_echoes = malloc(count * 4);
     double *nats = malloc(count * 8), total = 0, spread[2] = {0}, probs[VOCAB] = {0};
     mixer_start(mixer, settings);
-    mixer_propose(mixer, targets, count, buckets, proposals);
+    mixer_propose(mixer, targets, count, buckets, votes, echoes, first_echoes);
     mixer_score(mixer, targets, count, buckets, evidence, nats);
     if (count) mixer_predict(mixer, evidence, buckets), mixer_distribution(mixer, probs, VOCAB);
     EACH(i, count) total += nats[i], lengths[i] = settings->starts[targets[i] + 1] - settings->starts[targets[i]];
@@ -277,7 +330,7 @@ def compile_c(source, path, *flags):
 
 def test_the_ppm_is_method_d(tmp_path):
     library = ctypes.CDLL(str(compile_c(elt.MIXER_SOURCE + PPM_PROBE, tmp_path / "probe.so", "-shared", "-fPIC")))
-    text, candidates = b"abracadabra, a cadabra abracad", [piece[:3] for piece in PIECES[-15:]] + [b"abr"]
+    text, candidates = b"abracadabra, a cadabra abracad", [piece[:2] for piece in PIECES[-15:]] + [b"br"]
     heads, lengths = [int.from_bytes(piece, "little") for piece in candidates], [len(piece) for piece in candidates]
     for order in (0, 2, 6):
         ppm, probs = PlainPpm(order), np.zeros(16, np.float32)
@@ -294,7 +347,13 @@ def test_the_ppm_is_method_d(tmp_path):
 
 @pytest.fixture(scope="module")
 def sanitized(tmp_path_factory):
-    flags = "-O1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all", f"-DVOCAB={VOCAB}"
+    flags = (
+        "-O1",
+        "-ffp-contract=off",
+        "-fsanitize=address,undefined,float-cast-overflow",
+        "-fno-sanitize-recover=all",
+        f"-DVOCAB={VOCAB}",
+    )
     path = tmp_path_factory.mktemp("sanitized") / "mixer"
     try:
         compile_c("int main(void) { return 0; }", path, *flags)
@@ -312,13 +371,14 @@ def test_the_c_runs_clean_under_the_sanitizers(sanitized, tmp_path, stream):
     proposal = mixer.propose(tokens[1:])
     proposed = torch.from_numpy(proposal.tokens).long()
     evidence = elt.network_evidence(network(tokens), proposed, torch.from_numpy(tokens[1:])).numpy()
-    spelling = dict(starts=np.cumsum([0, *map(len, PIECES)]), pieces=b"".join(PIECES) + bytes(3))
+    spelling = dict(starts=np.cumsum([0, *map(len, PIECES)]), pieces=b"".join(PIECES))
+    spelling["first_gate"] = base64.b85decode("".join(elt.FIRST_GATE.split()))
     for name, data in dict(spelling, settings=mixer.settings, evidence=evidence, targets=proposal.targets).items():
         (tmp_path / name).write_bytes(bytes(data))
     env = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}  # the mixer allocates nothing, and the harness frees nothing
     done = subprocess.run([sanitized], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert float(done.stdout) == pytest.approx(mixer.score(proposal, evidence).sum(), rel=0.01, abs=1e-6)
+    assert float(done.stdout) == pytest.approx(mixer.score(proposal, evidence).sum(), abs=1e-5)
 
 
 @pytest.fixture
@@ -365,9 +425,25 @@ def test_the_bench_reports_each_part(tiny_run, data, capsys):
     lines = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()]
     rows = {name.strip(): figures for name, *figures in lines}
     result = json.loads((tiny_run / "result.json").read_bytes())
-    assert float(rows["network"][0]) == pytest.approx(result["nn_bpb"], abs=1e-4)
-    assert float(rows["plus contexts: the default"][0]) == pytest.approx(result["val_bpb"], abs=1e-3)
+    assert float(rows["the network"][0]) == pytest.approx(result["nn_bpb"], abs=1e-4)
+    assert float(rows["the mixer"][0]) == pytest.approx(result["val_bpb"], abs=1e-3)
     assert float(rows["our mixer"][0]) >= float(rows["entropy"][0])
+
+
+def test_a_gate_that_the_bench_fits_gains_on_other_text(tiny_run, data, capsys, monkeypatch):
+    pytest.importorskip("tqdm")
+
+    def bench(measure):
+        assert dispatch(["bench", "mixer", measure, "--data", str(data), "--run", str(tiny_run)]) == 0
+        return capsys.readouterr().out
+
+    def gain():
+        return float(re.search(r"the mixer +\| \S+ +\| (\S+)", bench("gain"))[1])
+
+    monkeypatch.setattr(elt, "FIRST_GATE", "")
+    from_nothing = gain()
+    monkeypatch.setattr(elt, "FIRST_GATE", bench("fit").split('"""')[1])
+    assert gain() > from_nothing + 0.01
 
 
 @pytest.mark.parametrize("vocab", [50_000, 151_936])

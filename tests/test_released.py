@@ -15,19 +15,12 @@ from eltkit.runs import open_run
 
 RELEASED = Path(__file__).parent / "fixtures" / "released"
 PRESETS = ["golf", "elt", "cpu", "demo", "tiny", "sp8192-ppm", "domination-v2"]
-MIXERS = {
-    "mixer": dict(ppm_enabled=True, cache_enabled=False),
-    "mixer_and_cache": dict(ppm_enabled=True, cache_enabled=True),
-    "cache": dict(ppm_enabled=False, cache_enabled=True),
-}
 
 # Each tolerance leaves room for another CPU's rounding.
 FLOAT_TOLERANCE = 2e-5  # in a loss or a score, from the same weights or the same steps
 QUANTIZED_TOLERANCE = 2e-3  # in a score after quantizing anew, where one last bit can change many roundings
 GRADIENT_TOLERANCE = 1e-4  # relative, in a gradient's norm
-# The gate's learning amplifies rounding, so only its first targets can be pinned one by one.
-MIXER_FIRST_TARGETS = 500
-MIXER_TOLERANCE = 1e-3  # in the nats of each of those, and in a mean over all
+CACHE_TOLERANCE = 1e-3  # in a target's nats
 
 
 @pytest.fixture(autouse=True)
@@ -87,7 +80,7 @@ def test_a_stored_artifact_scores_as_it_did():
     variables = variables_of(stored["config"]) | dict(ARTIFACT="finished/model.elt", OUT_DIR="scored")
     result = elt.run(variables, elt.World())
     assert_close(result, stored, ["val_tokens", "val_bytes", "nn_bpb", "ttt_bpb"], FLOAT_TOLERANCE)
-    assert_close(result, stored, ["val_bpb"], MIXER_TOLERANCE)
+    assert result["val_bpb"] < result["ttt_bpb"]  # under the installed mixer
     assert_close(result["bpb_by_loops"], stored["bpb_by_loops"], stored["bpb_by_loops"], FLOAT_TOLERANCE)
 
 
@@ -119,6 +112,14 @@ def test_the_record_verifies_and_scores_as_it_did(capsys):
     assert "0 failed, 0 skipped" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("flags, outcome", [([], "0 failed, 1 skipped"), (["--run-script"], "0 failed, 0 skipped")])
+def test_an_unknown_script_with_an_earlier_mixer_runs_only_when_asked(flags, outcome, capsys, monkeypatch):
+    monkeypatch.setattr("eltkit.records.submission.RELEASED_SCRIPTS", set())
+    monkeypatch.setattr("eltkit.records.verify.check_causality", lambda *_: [])  # the fixture's source is a comment
+    assert dispatch(["verify", "record", "--data", "data", *flags]) == 0
+    assert outcome in capsys.readouterr().out
+
+
 def test_the_record_is_listed():
     pytest.importorskip("python_minifier")
     shutil.copytree("record", "records/released")
@@ -136,7 +137,7 @@ def test_an_unfinished_run_resumes_to_the_end_of_the_unbroken_one(capsys):
     unbroken = read_json("finished/result.json")
     assert_same_steps("unfinished", steps_of("finished"))
     assert_close(result, unbroken, ["steps", "pre_quant_bpb"], FLOAT_TOLERANCE)
-    assert_close(result, unbroken, ["nn_bpb", "val_bpb"], QUANTIZED_TOLERANCE)
+    assert_close(result, unbroken, ["nn_bpb", "ttt_bpb"], QUANTIZED_TOLERANCE)
 
 
 def test_an_unfinished_run_resumes_twice_with_the_old_meaning_of_its_variables(monkeypatch):
@@ -179,12 +180,9 @@ def mixer_nats(knobs):
     return mixer.score(proposal, evidence.numpy())
 
 
-@pytest.mark.parametrize("name", MIXERS)
-def test_the_mixer_charges_what_it_did(name):
-    expected = np.load("mixer_nats.npz")[name]
-    nats = mixer_nats(MIXERS[name])
-    np.testing.assert_allclose(nats[:MIXER_FIRST_TARGETS], expected[:MIXER_FIRST_TARGETS], atol=MIXER_TOLERANCE)
-    assert nats.mean() == pytest.approx(expected.mean(dtype=np.float64), abs=MIXER_TOLERANCE)
+def test_the_bigram_cache_charges_what_it_did():
+    nats = mixer_nats(dict(ppm_enabled=False, cache_enabled=True))
+    np.testing.assert_allclose(nats, np.load("mixer_nats.npz")["cache"], atol=CACHE_TOLERANCE)
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -193,5 +191,6 @@ def test_a_narrowed_preset_trains_and_scores_as_it_did(preset):
     result = elt.run(variables_of(pinned["config"]), elt.World())
     assert_same_steps(pinned["config"]["out_dir"], pinned["steps"])
     assert_close(result, pinned, ["parameters", "val_tokens", "val_bytes", "pre_quant_bpb"], FLOAT_TOLERANCE)
-    assert_close(result, pinned["quantized"], pinned["quantized"], QUANTIZED_TOLERANCE)
+    without_mixer = pinned["quantized"].keys() - {"val_bpb"}
+    assert_close(result, pinned["quantized"], without_mixer, QUANTIZED_TOLERANCE)
     assert_close(result["bpb_by_loops"], pinned["bpb_by_loops"], pinned["bpb_by_loops"], QUANTIZED_TOLERANCE)

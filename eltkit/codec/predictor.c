@@ -1,16 +1,13 @@
 // From the network's logits to the next token's distribution: the twin of the script's `log_softmax`,
 // `network_evidence`, `Mixer.predict` and `Mixer.update`, with the same bits everywhere. It follows MIXER_SOURCE.
 
-enum { LANES = 16 };  // a sum over the vocabulary has this many parts, which are then added in order
-_Static_assert((int)CANDIDATES <= (int)LANES, "padding to whole lanes leaves enough tokens to choose from");
-
 typedef struct {
     double probs[MAX_VOCAB];  // the result, which Python reads
     Evidence evidence;        // and this, in tests
     double terms[MAX_VOCAB];
     float log_probs[MAX_VOCAB], merits[MAX_VOCAB];
     Mixer *mixer;  // none, if the run does not mix
-    int vocab, padded;
+    int vocab, padded;  // whole lanes, which are enough to choose the candidates from
 } Predictor;
 const int predictor_bytes = sizeof(Predictor), evidence_offset = __builtin_offsetof(Predictor, evidence);
 
@@ -21,9 +18,10 @@ void predictor_start(Predictor *predictor, Mixer *mixer, int vocab) {
     predictor->padded = (vocab + LANES - 1) / LANES * LANES;
 }
 
+// A sum over the vocabulary has LANES parts, which are then added in order.
 static double sum_in_lanes(const double *terms, int padded) {
     double lanes[LANES] = {0}, total = 0;
-    for (int at = 0; at < padded; at += LANES) EACH(lane, LANES) lanes[lane] += terms[at + lane];
+    for (int at = 0; at < padded; at += LANES) EACH_LANE lanes[lane] += terms[at + lane];
     EACH(lane, LANES) total += lanes[lane];
     return total;
 }
@@ -63,6 +61,16 @@ static void choose_candidates(const float *merits, int padded, int *chosen) {
     }
 }
 
+// The script's `echo_words`.
+static void pack_echoes(const float *log_probs, const int32_t *echoes, float *words) {
+    int32_t packed[ECHO_WORDS] = {0};
+    EACH(place, LEVELS_A_WORD) EACH(word, ECHO_WORDS) {
+        float level = log_probs[echoes[place * ECHO_WORDS + word]] * (float)(-2 / LN_2);
+        packed[word] += (int)(MAX(0, MIN(level, (1 << LEVEL_BITS) - 1)) + 0.5f) << LEVEL_BITS * place;
+    }
+    EACH(word, ECHO_WORDS) words[word] = packed[word];
+}
+
 // The script's `network_evidence`, but for the target's column.
 static void gather_evidence(Predictor *predictor, const int32_t *proposals) {
     const int vocab = predictor->vocab, padded = predictor->padded;
@@ -73,10 +81,11 @@ static void gather_evidence(Predictor *predictor, const int32_t *proposals) {
     EACH(token, padded) predictor->terms[token] = probs[token] * merits[token];
     evidence->entropy = -sum_in_lanes(predictor->terms, padded);
 
-    EACH(i, PROPOSALS) {
-        int token = proposals[i] & (MAX_VOCAB - 1), votes = proposals[i] >> TOKEN_BITS << (TOKEN_BITS - 16);
-        if (!votes) continue;
-        float blend = 0.6 * merits[token] + 0.7 * precise_log(votes / 2.0);
+    pack_echoes(predictor->log_probs, proposals + VOTES, evidence->echo_words);
+    EACH(i, VOTES) {
+        int token = proposals[i] & (MAX_VOCAB - 1);
+        float bonus = (proposals[i] >> TOKEN_BITS) / 32.f - 16;
+        float blend = 0.6f * MAX(predictor->log_probs[token], -1e4f) + bonus;
         merits[token] = MAX(merits[token], blend);
     }
     int chosen[CANDIDATES];
@@ -95,7 +104,7 @@ int predictor_predict(Predictor *predictor, const float *logits) {
     if (!softmax(predictor, logits)) return 0;
     if (!predictor->mixer) return 1;
     Bucket buckets[CONTEXTS];
-    int32_t proposals[PROPOSALS];
+    int32_t proposals[VOTES + ECHOES];
     mixer_suggest(predictor->mixer, buckets, proposals);
     gather_evidence(predictor, proposals);
     mixer_predict(predictor->mixer, &predictor->evidence, buckets);

@@ -14,7 +14,6 @@ NOT_FINITE = "the network's output is not finite"
 
 
 def source() -> str:
-    """A run's tokens have 16 bits, which is what the mixer takes by default."""
     return MIXER_SOURCE + c_file("predictor.c")
 
 

@@ -19,7 +19,7 @@ static uint64_t total_weight(const double *probs, int64_t count) {
     return total;
 }
 
-static void advance(RangeCoder *coder, uint64_t distance) {
+static void move_point(RangeCoder *coder, uint64_t distance) {
     coder->point += distance;
     int carry = coder->point < distance;
     for (int64_t at = coder->at - 1; carry; at--) carry = !++coder->code[at];
@@ -42,13 +42,13 @@ void encoder_start(RangeCoder *coder, uint8_t *code, int64_t size) {
 
 void encode_token(RangeCoder *coder, const double *probs, int64_t vocab, int64_t token) {
     const uint64_t unit = coder->range / total_weight(probs, vocab);
-    advance(coder, unit * total_weight(probs, token));
+    move_point(coder, unit * total_weight(probs, token));
     for (coder->range = unit * weight(probs[token]); coder->range < LEAST_RANGE; coder->range <<= 8) write_byte(coder);
 }
 
 // One more byte names a point in the range. Returns the length of the code.
 int64_t encoder_finish(RangeCoder *coder) {
-    advance(coder, LEAST_RANGE - 1);
+    move_point(coder, LEAST_RANGE - 1);
     write_byte(coder);
     return coder->at;
 }

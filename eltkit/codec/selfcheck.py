@@ -16,7 +16,7 @@ import torch
 from eltkit.codec import kernels, primitives, tapes
 from eltkit.codec.machine import SLOTS, Machine, Program, Recording
 from eltkit.codec.predictor import Predictor
-from train_elt import MIXER_SOURCE, Config, UserError, require
+from train_elt import FIRST_GATE, MIXER_SOURCE, Config, UserError, require
 
 EXPECTED = Path(__file__).with_name("format2.json")
 OTHER_MIXER = (
@@ -76,7 +76,7 @@ def mixer_digest() -> str:
 def mixer_text_digest() -> str:
     """An edit may act only late in a long text, where no short check would see it. Comments and spaces are free."""
     code = re.sub(r"//[^\n]*|/\*.*?\*/|\s", "", MIXER_SOURCE, flags=re.DOTALL)
-    return hashlib.sha256(code.encode()).hexdigest()[:16]
+    return hashlib.sha256("".join([code, *FIRST_GATE.split()]).encode()).hexdigest()[:16]
 
 
 @functools.cache

@@ -17,27 +17,21 @@ from typing import Any
 from eltkit.records.audit import failures
 from eltkit.records.data import DEMO, FINEWEB, Data, check_ranks, other_sympy, run_seed
 from eltkit.records.pack import pack
-from eltkit.records.submission import PACKED, SOURCE, sha256
+from eltkit.records.submission import PACKED, SOURCE, is_released
 from eltkit.records.verify import TOLERANCE_BPB, add_data_arguments
 from eltkit.runs import SCRIPT, add_run_script
 from eltkit.runs.folder import FORMAT_KEY, SCHEDULE, Submission, name_in_record, read_submission
 from train_elt import require
 
 DEVIATIONS = 3
-# The SHA-256 of each train_gpt.py that this project has released: that of its records, and that of version 0.1.0.
-RELEASED_SCRIPTS = {
-    "0c67f2bebbaffecc01c50e3587e1cb10f97bfbd528c6aefbc359a4e8f6ed5785",
-    "d3a4e0eca25d1cc8a00a76e690e68d182b24401d2b9217650e8107f8c8f8be2a",
-}
 
 
 def is_ours(record: Path) -> bool:
     """Whether the record's packed script is, byte for byte, a released one or the installed one."""
-    packed = (record / PACKED).read_bytes()
+    if is_released(record):
+        return True
     installed = SCRIPT.read_bytes()
-    return sha256(packed) in RELEASED_SCRIPTS or (
-        (record / SOURCE).read_bytes() == installed and packed == pack(installed)
-    )
+    return (record / SOURCE).read_bytes() == installed and (record / PACKED).read_bytes() == pack(installed)
 
 
 def checked_data(args: argparse.Namespace, submission: Submission, hashes: Mapping[str, str]) -> Data:

@@ -4,6 +4,7 @@ import hashlib
 import math
 import statistics
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 README = "README.md"
@@ -68,3 +69,15 @@ def headline(results: Mapping[str, Any]) -> dict[str, Any]:
         "hardware": " and ".join(sorted(set(machines))),
         "pytorch_version": " and ".join(sorted({run["versions"]["torch"] for run in runs})),
     }
+
+
+# The SHA-256 of each train_gpt.py that this project has released: that of its records, and that of version 0.1.0.
+RELEASED_SCRIPTS = {
+    "0c67f2bebbaffecc01c50e3587e1cb10f97bfbd528c6aefbc359a4e8f6ed5785",
+    "d3a4e0eca25d1cc8a00a76e690e68d182b24401d2b9217650e8107f8c8f8be2a",
+}
+
+
+def is_released(record: Path) -> bool:
+    """Whether the record's packed script is this project's own code, byte for byte, and so is safe to run."""
+    return sha256((record / PACKED).read_bytes()) in RELEASED_SCRIPTS

@@ -1,7 +1,7 @@
 """Audit a record: sizes, times, its JSON against its logs, and coverage. Prove its model causal.
 
 Given the data, it scores the artifact again. Other projects' records are read as far as their formats go.
-No file of a record is run, unless --run-script says so.
+A record's script is run only if this project released it, or if --run-script says so.
 """
 
 import argparse
@@ -17,10 +17,10 @@ from eltkit.records.causality import check_causality, was_never_proved, why_not_
 from eltkit.records.data import DEMO, Data, other_sympy, run_seed
 from eltkit.records.findings import FAIL, OK, SKIP, Finding, guarded, judge, require_readable
 from eltkit.records.pages import artifact_run
-from eltkit.records.submission import PACKED, SOURCE, sha256
+from eltkit.records.submission import PACKED, SOURCE, is_released, sha256
 from eltkit.runs import SCRIPT, add_run_script, stored_config
 from eltkit.runs.folder import FORMAT_KEY, MODEL, SUBMISSION, TOKENIZER, Row, Submission, read_submission
-from train_elt import require
+from train_elt import FIRST_GATE, require
 
 # Room for another processor's rounding, which the mixer's online learning carries along, and for a GPU's bfloat16.
 TOLERANCE_BPB = 5e-4
@@ -37,6 +37,11 @@ def score_again(record: Path, submission: Submission, data: Data, own_script: bo
     knobs["VAL_MAX_TOKENS"] = artifact_run(submission)["val_tokens"]
     with tempfile.TemporaryDirectory(prefix="elt-verify-") as work:
         return run_seed(record / PACKED if own_script else SCRIPT, Path(work), data, knobs, quiet=True)
+
+
+def has_another_mixer(record: Path, submission: Submission) -> bool:
+    """Each mixer has first weights of its own, and that of version 0.1.0 had none."""
+    return submission["config"]["ppm_enabled"] and FIRST_GATE.encode() not in (record / SOURCE).read_bytes()
 
 
 def why_unscored(record: Path, submission: Submission, args: argparse.Namespace) -> str:
@@ -65,17 +70,22 @@ def check_score(record: Path, submission: Submission, args: argparse.Namespace) 
     require(same_text, f"the validation split here does not start with the record's {claimed['val_tokens']:,} targets")
     yield Finding(OK, "data", f"the tokenizer and the first {claimed['val_tokens']:,} targets have the recorded hashes")
 
-    result = score_again(record, submission, data, args.run_script)
-    tolerances = {"val_tokens": 0, "val_bytes": 0, "val_bpb": TOLERANCE_BPB, "nn_bpb": TOLERANCE_BPB}
+    other_mixer = has_another_mixer(record, submission)
+    own_script = args.run_script or (other_mixer and is_released(record))
+    result = score_again(record, submission, data, own_script)
+    checked = "nn_bpb" if other_mixer and not own_script else "val_bpb"
+    tolerances = {"val_tokens": 0, "val_bytes": 0, checked: TOLERANCE_BPB, "nn_bpb": TOLERANCE_BPB}
     problems = [
         f"{key} is {claimed[key]}, and {result[key]} here"
         for key, tolerance in tolerances.items()
         if not abs(result[key] - claimed[key]) <= tolerance
     ]
-    if problems and not args.run_script and sha256(SCRIPT.read_bytes()) != submission["sha256"][SOURCE]:
+    if problems and not own_script and sha256(SCRIPT.read_bytes()) != submission["sha256"][SOURCE]:
         problems.append("this train_elt.py is not the record's: if you trust the record, try --run-script")
-    change = result["val_bpb"] - claimed["val_bpb"]
-    yield judge("score", problems, f"val_bpb is {result['val_bpb']:.8f} here, {change:+.8f} from the record's")
+    change = result[checked] - claimed[checked]
+    yield judge("score", problems, f"{checked} is {result[checked]:.8f} here, {change:+.8f} from the record's")
+    if checked != "val_bpb":
+        yield Finding(SKIP, "score", "val_bpb needs the record's own mixer: if you trust the record, add --run-script")
 
 
 def only_read(record: Path) -> Iterator[Finding]:

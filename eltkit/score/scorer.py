@@ -176,7 +176,7 @@ class Tally:
         require(math.isfinite(self.nn_nats), f"the output of {network.vocabulary.name} is not finite")
         if self.mixer:
             proposal = self.mixer.propose(prediction.targets)
-            proposed = torch.from_numpy(proposal.tokens).to(network.device).long()
+            proposed = proposal.questions.proposals(slice(None), network.device)
             evidence = network_evidence(log_probs, proposed, targets)
             self.mixed_nats += float(self.mixer.score(proposal, evidence.cpu().numpy()).sum())
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
+from eltkit.bench.bigrams import Bigrams
 from eltkit.bench.gpu import CHALLENGE_GPUS, CHALLENGE_TARGETS
-from train_elt import PROPOSALS, TARGET_LOG_PROB, Config, Mixer, Tokenizer, network_evidence
+from train_elt import Config, Mixer, Tokenizer
 
 TRAFFIC_BYTES_PER_SECOND = 5e9  # the slowest leg is a copy between rank 0's GPU and its host's pageable memory
 MIXER_CHUNK_TOKENS = 2**14
@@ -59,24 +59,14 @@ class MixerSeconds(NamedTuple):
     scoring: float = 0
 
 
-def bigram_network(tokens: np.ndarray, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The log-probabilities [V, V] of a text's bigrams, and each row's evidence [V, EVIDENCE] when none is proposed."""
-    counts = np.full((vocab_size, vocab_size), 0.01, np.float32)
-    np.add.at(counts, (tokens[:-1], tokens[1:]), 1)
-    log_probs = torch.from_numpy(counts).log_().log_softmax(1)
-    nothing = torch.zeros(vocab_size, PROPOSALS, dtype=torch.int64)
-    return log_probs.numpy(), network_evidence(log_probs, nothing, nothing[:, 0]).numpy()
-
-
 def time_mixer(cfg: Config, tokenizer: Tokenizer, tokens: np.ndarray) -> MixerSeconds:
     """Run the mixer on a text, and project its two halves to the challenge's split. Its first tokens cost the most."""
     mixer = Mixer(cfg, tokenizer.pieces, tokenizer.bos_id, int(tokens[0]))
-    log_probs, rows = bigram_network(tokens, tokenizer.size)
+    network = Bigrams(tokens, tokenizer.size)
     length = min(MIXER_CHUNK_TOKENS, len(tokens) - 1)
     seconds = []
     for chunk in np.lib.stride_tricks.sliding_window_view(tokens, length + 1)[::length]:
-        evidence = rows[chunk[:-1]]
-        evidence[:, TARGET_LOG_PROB] = log_probs[chunk[:-1], chunk[1:]]
+        evidence = network.evidence(chunk)
         started = time.thread_time()
         proposal = mixer.propose(chunk[1:])
         proposed = time.thread_time()
