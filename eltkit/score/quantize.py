@@ -25,7 +25,8 @@ def shared(tensor: Tensor) -> nn.Parameter:
 
 def as_linear(layer: Any) -> nn.Linear:
     """GPT-2 stores its matrices transposed."""
-    linear = nn.Linear(*layer.weight.shape, device="meta")
+    inputs, outputs = layer.weight.shape
+    linear = nn.Linear(inputs, outputs, device="meta")
     linear.weight = shared(layer.weight.T)
     linear.bias = layer.bias
     return linear
@@ -57,9 +58,14 @@ class Twin(nn.Module):
         return logits[0], seen[0][0].detach()
 
 
+def twin_of(model: Any) -> Any:
+    """The script's functions are typed for its own Model, of which they read only the parameters and the shape."""
+    return Twin(model)
+
+
 def calibrate(model: Any, rows: Sequence[Tensor], recipe: str) -> elt.Calibration:
     """Each matrix's curvature, summed over rows [T] of training tokens."""
-    twin = Twin(model)
+    twin = twin_of(model)
     fisher = recipe == "fisher"
     sums = elt.watched(twin, fisher)
     tied = twin.head.weight is twin.embed.weight
@@ -91,23 +97,23 @@ def calibrate(model: Any, rows: Sequence[Tensor], recipe: str) -> elt.Calibratio
 class Tries(elt.Log):
     """Shows the search for the cap, whose every try takes long on a large model."""
 
-    def __init__(self, progress: tqdm) -> None:
+    def __init__(self, bar: tqdm) -> None:
         super().__init__()
-        self.progress = progress
+        self.bar = bar
 
     def __call__(self, line: str) -> None:
-        self.progress.set_description_str(line)
+        self.bar.set_description_str(line)
 
 
 def check_cap(model: Any, cap: int) -> None:
-    least = elt.least_cap(Twin(model))
+    least = elt.least_cap(twin_of(model))
     elt.require(cap >= least, f"the model cannot fit in {cap:,} bytes: it needs at least {least:,}")
 
 
 def load_weights(model: Any, blob: bytes) -> None:
     """Overwrite every parameter with its value in the bytes that `quantize_model` gave."""
     _, body = elt.read_payload(blob)
-    elt.load_weights(body, Twin(model), elt.read_prefix(blob).has_trellis)
+    elt.load_weights(body, twin_of(model), elt.read_prefix(blob).has_trellis)
 
 
 def quantize_model(model: Any, rows: Sequence[Tensor], cap: int, recipe: str = "fisher") -> bytes:
@@ -117,8 +123,8 @@ def quantize_model(model: Any, rows: Sequence[Tensor], cap: int, recipe: str = "
     check_cap(model, cap)
     cfg = elt.Config(quant_recipe=recipe, matrix_bits=8, calibration_tokens=sum(map(len, rows)))
     sums = calibrate(model, rows, recipe)
-    with tqdm(desc="quantization: try 1", bar_format="{desc}", disable=None, leave=False) as progress:
-        blob = elt.export_weights(NO_HEADER, Twin(model), sums, cfg, NO_TOKENIZER, cap, elt.World(), Tries(progress))
+    with tqdm(desc="quantization: try 1", bar_format="{desc}", disable=None, leave=False) as bar:
+        blob = elt.export_weights(NO_HEADER, twin_of(model), sums, cfg, NO_TOKENIZER, cap, elt.World(), Tries(bar))
     del sums  # as large as the model
     load_weights(model, blob)
     return blob
