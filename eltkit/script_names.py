@@ -10,14 +10,14 @@ FOR_EVERY_JOB = {
     "the model": "Model Context has_fingerprint compute_dtype",
     "quantization": "matrices_of Calibration watched watch_head fisher_probe assume_unseen",
     "the artifact": "OtherModel read_prefix read_payload load_model layout_of least_cap export_weights load_weights",
-    "scoring": "Validation Windows FIRST_GATE MIXER_SOURCE Mixer network_evidence Probe prove prove_scoring",
+    "scoring": "Validation Windows FIRST_GATE Mixer network_evidence Probe prove prove_scoring",
     "training": "World RunFolder Trainer Batch Step",
 }
 
 # What the kit asks of the script that defined a model. Runs keep their scripts, so a new name shuts out old runs.
 OF_A_RUNS_OWN_SCRIPT = """
     SCRIPT UserError OtherModel has_fingerprint open_model load_model layout_of calibrate check_cap prove_scoring
-    KNOBS PRESETS given_knobs load_config check_config config_from_json Tokenizer
+    Config KNOBS PRESETS given_knobs load_config check_config config_from_json Tokenizer
     Context rotary_tables followers Windows Learner Mixer World RunFolder Trainer
     Log FIRST_GATE MIXER_SOURCE headline_nats DocumentLearner ChunkContext document_pieces lay_out
 """
@@ -28,5 +28,5 @@ FOR_BENCHMARKS_ONLY = {
     "training": "parse_knob load_config check_config data_folder model_cap Pretrainer Plan read_checkpoint",
     "the model": "Linear new_model read_rows calibrate",
     "scoring": "for_scoring predictions",
-    "the mixer": "MIXER_FLAGS ECHO_WORDS Proposal PROPOSALS TARGET_LOG_PROB spread_score",
+    "the mixer": "MIXER_SOURCE MIXER_FLAGS ECHO_WORDS Proposal PROPOSALS TARGET_LOG_PROB spread_score",
 }

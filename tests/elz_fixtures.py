@@ -123,8 +123,9 @@ def digest_of_probabilities(name):
 
 
 def write_fixtures():
-    checks = dict(kernels=selfcheck.kernels_digest(), mixer=selfcheck.mixer_digest())
-    elt.write_json(selfcheck.EXPECTED, checks | dict(mixer_text=selfcheck.mixer_text_digest()))
+    checks = dict(kernels=selfcheck.kernels_digest(), model=selfcheck.model_digest())
+    checks |= dict(mixer=selfcheck.mixer_digest(elt), mixer_text=selfcheck.mixer_text_digest(elt))
+    elt.write_json(selfcheck.EXPECTED, checks)
     for name in CASES:
         (FOLDER / f"{name}.elz").write_bytes(codec.compress(run_of(name), text_of(name)))
     elt.write_json(FOLDER / "probabilities.json", {name: digest_of_probabilities(name) for name in CASES})

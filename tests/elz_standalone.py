@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+import train_elt as elt
 from eltkit import elz
 from eltkit.codec import coder, kernels, machine, native, predictor
 from eltkit.codec.scorer import exactly
@@ -18,7 +19,7 @@ PAGE = 4096
 def build(compiler, extra_flags, folder):
     main = Path(__file__).with_suffix(".c").read_text("utf-8")
     (folder / "kernels.c").write_text(kernels.source(), "utf-8")
-    (folder / "main.c").write_text(predictor.source() + native.c_file("range_coder.c") + main, "utf-8")
+    (folder / "main.c").write_text(predictor.source(elt) + native.c_file("range_coder.c") + main, "utf-8")
     flags = [*native.FLAGS.split(), *extra_flags.split()]
     subprocess.run([compiler, *flags, "kernels.c", "main.c", "-lm", "-o", "decoder"], cwd=folder, check=True)
     return folder / "decoder"
@@ -79,9 +80,8 @@ class Image:
 def image_of(run, blob):
     """All that the C's Job needs. Nothing here has seen the text."""
     _, body = elz.unseal(blob)
-    fields = elz.Fields(*elz.FIELDS.unpack_from(body))
-    code = body[elz.FIELDS.size :]
-    scorer = coder.scorer_of(run, fields)
+    fields, settings, code = elz.split_body(body)
+    scorer = coder.scorer_of(run, fields, settings)
     program = scorer.network.program
     mixer = scorer.predictor().mixer
     image = Image()

@@ -13,7 +13,6 @@ import sentencepiece as spm
 import torch
 from support import random_model, run_tiny, write_shard
 
-pytest.importorskip("constriction")
 pytest.importorskip("tqdm")
 
 import train_elt as elt
@@ -21,6 +20,7 @@ from eltkit import codec, elz
 from eltkit.cli import dispatch
 from eltkit.codec import HEADER_BYTES, compress, decompress, proof, prove, range_coder
 from eltkit.codec.predictor import Predictor
+from eltkit.codec.scorer import with_pairs
 from eltkit.commands.compress import compress_with_notes
 from eltkit.runs import open_run
 
@@ -204,7 +204,9 @@ def test_wrong_text_is_never_returned_even_if_the_file_looks_whole(run, blob, wo
 def claiming(tokens, blob, version=2):
     """A file of 1 KB with a true checksum and a false count."""
     code = np.random.default_rng(0).bytes(1024 - HEADER_BYTES)
-    return resealed(b"ELZ" + bytes([version]) + blob[4:24] + tokens.to_bytes(4, "little") + blob[28:40] + code)
+    return resealed(
+        b"ELZ" + bytes([version]) + blob[4:24] + tokens.to_bytes(4, "little") + blob[28:HEADER_BYTES] + code
+    )
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -243,15 +245,33 @@ def test_the_format_is_2_and_a_later_one_is_named(run, blob):
         decompress(run, b"ELZ\x03" + blob[4:])
 
 
-def test_another_model_and_other_knobs_are_named(run, blob):
-    with pytest.raises(elt.UserError, match=f"another model, whose SHA-256 begins {run.model_sha256[:16]}"):
+def test_another_model_is_named(run, blob):
+    with pytest.raises(elt.UserError, match=f"another model, whose SHA-256 begins {run.model_sha256[:8]}"):
         decompress(dataclasses.replace(run, model_sha256="0" * 64), blob)
-    with pytest.raises(elt.UserError, match="other EVAL_, PPM_"):
-        decompress(with_knobs(run, ppm_order=2), blob)
 
 
-def test_knobs_that_change_no_probability_shut_no_file_out(run, blob):
-    assert decompress(with_knobs(run, **LORA | {"eval_seq_len": 0}, cache_tau=1, ppm_spread=True), blob) == TEXT[:100]
+def test_a_file_decodes_whatever_knobs_its_run_has_by_then(run, blob):
+    knobs = dict(eval_l=1, eval_seq_len=8, eval_stride=3, ppm_order=2, ppm_memory_mb=1, cache_enabled=True)
+    rescored = dataclasses.replace(with_knobs(run, **knobs, cache_tau=1e99), model=with_pairs(run, True))
+    other_blob = compress(rescored, TEXT[:100])
+    assert other_blob[HEADER_BYTES:] != blob[HEADER_BYTES:]
+    assert decompress(rescored, blob) == decompress(run, other_blob) == TEXT[:100]
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        (dict(stride=0), "damaged"),
+        (dict(loops=0), "damaged"),
+        (dict(cache_tau=math.nan), "damaged"),
+        (dict(span=2**20, attention=2**17), "made with EVAL_SEQ_LEN=131072, far above"),
+        (dict(ppm_memory_mb=99999), "made with PPM_MEMORY_MB=99999, far above"),
+    ],
+)
+def test_knobs_that_are_impossible_or_would_take_far_more_memory_than_the_runs_are_refused(run, blob, changes, problem):
+    fields, settings, code = elz.split_body(elz.unseal(blob)[1])
+    with pytest.raises(elt.UserError, match=problem):
+        decompress(run, elz.seal(fields._replace(tokens=10**6), settings._replace(**changes), code))
 
 
 def test_a_comment_or_a_new_knob_in_the_script_shuts_no_file_out(run, blob, tmp_path):
@@ -264,11 +284,11 @@ def test_a_script_that_rounds_the_same_model_in_another_way_is_named(run, blob, 
         decompress(with_edit(run, tmp_path, edits.in_block("pass", "x = x / 3 * 3")), blob)
 
 
-def test_a_file_takes_the_installed_mixer_where_the_runs_script_has_another_and_says_so(run, blob, tmp_path, capsys):
+def test_a_file_takes_the_released_mixer_where_the_runs_script_has_another_and_says_so(run, blob, tmp_path, capsys):
     edited = with_edit(run, tmp_path, {'MIXER_SOURCE += r"""': 'MIXER_SOURCE += r"""\n#error another mixer'})
     assert compress_with_notes(with_knobs(edited, ttt_enabled=True), TEXT[:100], False) == blob
     notes = capsys.readouterr().err
-    assert "files use the installed script's mixer" in notes and "files leave test-time training out" in notes
+    assert "files use the released mixer" in notes and "files leave test-time training out" in notes
 
 
 def test_a_network_that_diverges_is_an_error(run):

@@ -1,5 +1,6 @@
 """Format 2's bits: pinned by fixtures, and the same under other compilers, CPUs and settings."""
 
+import dataclasses
 import os
 import platform
 import shutil
@@ -10,17 +11,17 @@ from pathlib import Path
 import pytest
 import torch
 
-pytest.importorskip("constriction")
 pytest.importorskip("tqdm")
 
+import edits
 import elz_standalone
 from elz_fixtures import CASES, Way, blob_of, digest_of_probabilities, run_of, stored_digest, text_of
 
 import train_elt as elt
+from eltkit import elz
 from eltkit.codec import compress, decompress, selfcheck
 
 NEW_FORMAT = "a change to any probability needs a new format: see tests/fixtures/format2/README.md"
-only_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="these flags and tools are for x86-64")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -36,7 +37,7 @@ def test_no_bit_of_a_probability_has_changed(name):
 @pytest.mark.parametrize("name", CASES)
 def test_the_encoder_writes_the_stored_file(name):
     blob = compress(run_of(name), text_of(name))
-    assert blob[20] == CASES[name].way
+    assert elz.split_body(elz.unseal(blob)[1])[0].path == CASES[name].way
     assert blob == blob_of(name), NEW_FORMAT
 
 
@@ -51,23 +52,61 @@ def test_a_process_that_flushes_tiny_numbers_to_zero_gets_the_same_bits_and_keep
         torch.set_flush_denormal(False)
 
 
+def test_the_callers_default_type_and_autocast_change_no_bit():
+    run = run_of("strides")
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.autocast("cpu"):
+            assert compress(run, text_of("strides")) == blob_of("strides")
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_an_edited_mixer_writes_no_file_and_reads_one_only_if_it_computes_the_same(monkeypatch):
     run, blob, text = run_of("strides"), blob_of("strides"), text_of("strides")
-    monkeypatch.setattr(selfcheck, "MIXER_SOURCE", f"// a comment\n{elt.MIXER_SOURCE}\n\n/* and another */")
+    monkeypatch.setattr(elt, "MIXER_SOURCE", f"// a comment\n{elt.MIXER_SOURCE}\n\n/* and another */")
     assert compress(run, text) == blob
-    monkeypatch.setattr(selfcheck, "MIXER_SOURCE", f"{elt.MIXER_SOURCE}int unused;")
+    monkeypatch.setattr(elt, "MIXER_SOURCE", f"{elt.MIXER_SOURCE}int unused;")
     with pytest.raises(elt.UserError, match="^the mixer in the installed train_elt.py was edited"):
         compress(run, text)
     assert decompress(run, blob) == text
-    monkeypatch.setattr(selfcheck, "mixer_digest", lambda: "another")
+    monkeypatch.setattr(selfcheck, "mixer_digest", lambda script: "another")
     with pytest.raises(elt.UserError, match="^the mixer in the installed train_elt.py was edited"):
         decompress(run, blob)
 
 
+def test_the_runs_own_script_serves_where_the_installed_mixer_was_edited(tmp_path, monkeypatch):
+    run, blob, text = run_of("strides"), blob_of("strides"), text_of("strides")
+    model = edits.edited_script(tmp_path, {}).Model(run.cfg).requires_grad_(False).eval()
+    model.load_state_dict(run.model.state_dict())
+    own = dataclasses.replace(run, model=model)
+    monkeypatch.setattr(elt, "FIRST_GATE", "")
+    with pytest.raises(elt.UserError, match="was edited.*add --run-script"):
+        decompress(run, blob)
+    assert decompress(own, blob) == text
+    assert compress(own, text) == blob
+
+
+def test_an_edit_of_the_installed_model_writes_no_file_unless_the_run_keeps_it(tmp_path, monkeypatch):
+    run, text = run_of("strides"), text_of("strides")[:20]
+    monkeypatch.setattr(elt, "norm", lambda x, norm=elt.norm: norm(x) / 3 * 3)  # which no fingerprint sees
+    monkeypatch.setattr(selfcheck, "model_digest", selfcheck.model_digest.__wrapped__)
+    with pytest.raises(elt.UserError, match="^the model in the installed train_elt.py was edited.*--run-script"):
+        compress(run, text)
+    (tmp_path / "run_script.py").write_bytes(elt.SCRIPT)
+    keeping = dataclasses.replace(run, folder=tmp_path)
+    assert decompress(keeping, compress(keeping, text)) == text
+
+
 def needs(*tools):
-    for tool in tools:
-        if not shutil.which(tool):
-            pytest.skip(f"{tool} is not installed")
+    """These tests are for x86-64. CI sets NO_SKIPPED_BUILDS, since a skip there would go unseen."""
+    lacking = [tool for tool in tools if not shutil.which(tool)]
+    if platform.machine() != "x86_64":
+        lacking.append("an x86-64 machine")
+    if lacking:
+        stop = pytest.fail if os.environ.get("NO_SKIPPED_BUILDS") else pytest.skip
+        stop(f"this needs {lacking[0]}")
 
 
 ARM_GCC = "aarch64-linux-gnu-gcc"
@@ -83,7 +122,6 @@ BUILDS = {  # the compiler, its flags after ours, and what runs the program
 
 
 @pytest.mark.slow
-@only_x86
 @pytest.mark.parametrize("build", BUILDS)
 def test_a_decoder_in_c_alone_gets_the_same_bits(build, tmp_path):
     compiler, flags, *emulator = BUILDS[build]
@@ -108,7 +146,6 @@ def round_trips(**variables):
 
 
 @pytest.mark.slow
-@only_x86
 @pytest.mark.parametrize(
     "variables",
     [
@@ -124,7 +161,6 @@ def test_another_environment_reads_and_writes_the_same_files(variables):
 
 
 @pytest.mark.slow
-@only_x86
 @pytest.mark.parametrize(
     ("last_flags", "cause"),
     [

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from support import tiny_config
 from test_kvcache import SHAPES, random_model
 
-pytest.importorskip("constriction")
 pytest.importorskip("tqdm")
 
 import train_elt as elt
@@ -18,6 +17,7 @@ from eltkit.codec import native, networks, predictor, tapes
 from eltkit.codec.exact import Exact, Inexact, Origins
 from eltkit.codec.machine import SLOTS, Machine, Program, Recording
 from eltkit.codec.networks import Path
+from eltkit.codec.selfcheck import MIXER_TRIAL
 
 generator = torch.Generator().manual_seed(0)
 W = torch.randn(5, 8, generator=generator)
@@ -215,8 +215,12 @@ def test_a_constant_that_torch_rounded_is_named(edit, name, tmp_path):
 # ---- The mixer ----
 
 
+def new_twin(pieces, **settings):
+    return predictor.Predictor(elt, MIXER_TRIAL._replace(**settings), pieces, 0)
+
+
 def twin_evidence(twin):
-    offset = native.constant(predictor.library(), "evidence_offset")
+    offset = native.constant(twin.library, "evidence_offset")
     return np.frombuffer(twin.memory, np.float32, elt.EVIDENCE, offset)
 
 
@@ -224,9 +228,9 @@ def twin_evidence(twin):
 def test_the_predictor_is_the_twin_of_the_scripts_mixer(vocab, monkeypatch):
     theirs, ours, original_evidence = [], [], elt.network_evidence
     monkeypatch.setattr(elt, "network_evidence", lambda *given: theirs.append(original_evidence(*given)) or theirs[-1])
-    cfg = tiny_config(ppm_memory_mb=1, cache_enabled=True)
+    cfg = tiny_config(ppm_order=3, ppm_memory_mb=1, cache_enabled=True, cache_entropy_power=1.5)
     pieces = [b"", *(b" " * (token % 2) + str(token).encode() for token in range(1, vocab))]
-    twin, original = predictor.Predictor(cfg, pieces, 0, 0), elt.Mixer(cfg, pieces, 0, 0)
+    twin, original = new_twin(pieces), elt.Mixer(cfg, pieces, 0, 0)
     logits = torch.randn(150, vocab, generator=torch.Generator().manual_seed(0)) * 3
     for place, row in enumerate(logits):
         np.testing.assert_allclose(twin.predict(row.numpy()), original.predict(row.log_softmax(-1)), rtol=2e-3)
@@ -239,7 +243,7 @@ def test_the_predictor_is_the_twin_of_the_scripts_mixer(vocab, monkeypatch):
 
 
 def test_of_tokens_with_equal_merit_the_lowest_are_candidates():
-    twin = predictor.Predictor(tiny_config(ppm_memory_mb=1), [b"a"] * 99, 0, 0)
+    twin = new_twin([b"a"] * 99)
     logits = np.zeros(99, np.float32)
     logits[70] = 1
     twin.predict(logits)
@@ -248,7 +252,7 @@ def test_of_tokens_with_equal_merit_the_lowest_are_candidates():
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_logits_that_are_not_finite_are_an_error(bad):
-    twin = predictor.Predictor(tiny_config(ppm_enabled=False), [b"a"] * 3, 0, 0)
+    twin = new_twin([b"a"] * 3, ppm_enabled=False, cache_alpha=0)
     assert twin.predict(np.float32([0, -math.inf, 0])) == pytest.approx([0.5, 0, 0.5])
     with pytest.raises(elt.UserError, match="not finite"):
         twin.predict(np.float32([0, bad, 0]))

@@ -22,16 +22,17 @@ pytest.importorskip("tqdm")
 import constriction
 
 from eltkit.cli import dispatch
-from eltkit.codec import HEADER_BYTES, decompress, legacy
-from eltkit.codec.coder import legacy_scorer
+from eltkit.codec import decompress, legacy
 from eltkit.codec.legacy import decoder, native
 from eltkit.codec.legacy.loop import replay
 from eltkit.codec.legacy.model import Model
 from eltkit.codec.legacy.settings import Settings
 from eltkit.codec.legacy.vocabulary import Vocabulary
 from eltkit.runs import open_run
+from eltkit.runs.folder import read_settings
 from train_elt import UserError
 
+HEADER_BYTES = 40
 RELEASED = Path(__file__).parent / "fixtures" / "released"
 TEXT = "".join(f"Pass {n} scores {n * n} naïve tokens.\n" for n in range(14)).encode()
 LEARNING = dict(ttt_enabled=True, ttt_chunk_tokens=100)
@@ -50,6 +51,10 @@ def released_run(folder, source, knobs):
     stored["config"] |= knobs
     path.write_text(json.dumps(stored))
     return open_run(folder)
+
+
+def legacy_scorer(run):
+    return legacy.Scorer(read_settings(run.folder), run.model.state_dict(), run.tokenizer.proto, run.model_sha256)
 
 
 def format1(run, text):

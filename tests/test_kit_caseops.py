@@ -76,7 +76,7 @@ def test_sampled_text_has_its_capitals(run, monkeypatch, prompt, rest):
 
 
 def test_compression_restores_the_text_at_the_score_without_lora(run, tmp_path, capsys):
-    pytest.importorskip("constriction")
+    pytest.importorskip("tqdm")
     from eltkit.codec import HEADER_BYTES
 
     text, packed, back = (tmp_path / name for name in ("a.txt", "a.elz", "back.txt"))

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -124,7 +125,8 @@ print(json.dumps([status, sorted({"torch", "train_elt"} & set(sys.modules))]))
 def test_reading_and_refusing_import_no_torch(words, needs, error, tiny_run, tmp_path):
     for package in needs.split():
         pytest.importorskip(package)
-    (tmp_path / "lying.elz").write_bytes(elz.seal(elz.FIELDS.pack(b"", b"", 0, b"", 4 * 10**9, b"")))
+    body = elz.FIELDS.pack(b"", b"", b"", 0, 4 * 10**9) + bytes(elz.SETTINGS.size)
+    (tmp_path / "lying.elz").write_bytes(elz.PREFIX.pack(elz.MAGIC, elz.VERSION, zlib.crc32(body)) + body)
     arguments = [word.format(run=tiny_run, folder=tmp_path) for word in words.split()]
     ended = subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *arguments], cwd=ROOT, capture_output=True, text=True)
     assert error in ended.stderr and "Traceback" not in ended.stderr

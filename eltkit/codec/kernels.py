@@ -93,13 +93,17 @@ def library() -> ctypes.CDLL:
 
 @contextmanager
 def plain_arithmetic() -> Iterator[None]:
-    """One thread, which rounds as IEEE 754 does by default and keeps its tiny numbers."""
+    """One thread, which rounds as IEEE 754 does by default and keeps its tiny numbers, and torch's usual types."""
     saved = ctypes.create_string_buffer(constant(library(), "fenv_bytes"))
     threads = torch.get_num_threads()
+    dtype = torch.get_default_dtype()
     torch.set_num_threads(1)
+    torch.set_default_dtype(torch.float32)
     library().enter_ieee(saved)
     try:
-        yield
+        with torch.autocast("cpu", enabled=False):
+            yield
     finally:
         library().leave_ieee(saved)
+        torch.set_default_dtype(dtype)
         torch.set_num_threads(threads)

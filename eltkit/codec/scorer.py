@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,12 +10,15 @@ from contextlib import contextmanager
 import numpy as np
 
 from eltkit.codec.exact import Inexact
+from eltkit.codec.header import settings_of
 from eltkit.codec.kernels import plain_arithmetic
 from eltkit.codec.loop import NextToken, blank_document, fill, span_logits
 from eltkit.codec.networks import Path, exact_network, fastest_exact_network
 from eltkit.codec.predictor import Predictor
+from eltkit.codec.selfcheck import mixer_script
+from eltkit.elz import Settings
 from eltkit.runs import Run
-from train_elt import UserError
+from train_elt import Model, UserError
 
 
 @contextmanager
@@ -30,23 +34,34 @@ def exactly() -> Iterator[None]:
         ) from None
 
 
+def with_pairs(run: Run, canonical_pairs: bool) -> Model:
+    """The run's model. This knob involves no weight, so another folder may have the same artifact without it."""
+    if run.model.shape.canonical_pairs == canonical_pairs:
+        return run.model
+    model = copy.deepcopy(run.model)
+    model.shape = dataclasses.replace(model.shape, canonical_pairs=canonical_pairs)
+    model.use_tokenizer(run.tokenizer)
+    return model
+
+
 class Scorer:
     """For one document of `count` tokens. An encoder takes the fastest path, and a decoder names the encoder's."""
 
-    def __init__(self, run: Run, count: int, path: Path | None = None) -> None:
+    def __init__(self, run: Run, settings: Settings, count: int, path: Path | None = None) -> None:
         self.run = run
-        self.cfg = cfg = dataclasses.replace(run.cfg, ttt_enabled=False)
-        self.windows = windows = run.script.Windows.plan(cfg, count)
-        sizes = cfg.loops, windows.attention, min(windows.span, count)
+        self.settings = settings
+        self.windows = run.script.Windows(count, settings.span, settings.stride, settings.attention)
+        model = with_pairs(run, settings.canonical_pairs)
+        sizes = settings.loops, settings.attention, min(settings.span, count)
         if path is None:
-            self.path, self.network = fastest_exact_network(run.model, *sizes)
+            self.path, self.network = fastest_exact_network(model, *sizes)
         else:
             self.path = path
-            self.network = exact_network(path, run.model, *sizes)
+            self.network = exact_network(path, model, *sizes)
 
     def predictor(self) -> Predictor:
         tokenizer = self.run.tokenizer
-        return Predictor(self.cfg, tokenizer.pieces, tokenizer.bos_id, max(tokenizer.bos_id, 0))
+        return Predictor(mixer_script(self.run), self.settings, tokenizer.pieces, tokenizer.bos_id)
 
     def replay(self, next_token: NextToken, progress: bool, known: list[int] | None = None) -> np.ndarray:
         """The tokens that `next_token` gives. If they are `known`, the network reads several at once, for speed."""
@@ -67,4 +82,4 @@ class Scorer:
 @exactly()
 def replay(run: Run, count: int, next_token: NextToken, progress: bool = False) -> np.ndarray:
     """Score one document of `count` tokens as a file does. `next_token` gets each distribution [V] in turn."""
-    return Scorer(run, count).replay(lambda probs: next_token(probs.copy()), progress)
+    return Scorer(run, settings_of(run), count).replay(lambda probs: next_token(probs.copy()), progress)

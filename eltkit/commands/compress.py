@@ -18,14 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def compress_with_notes(opened: Run, text: bytes, progress: bool) -> bytes:
     from eltkit.codec import compress
-    from train_elt import FIRST_GATE, MIXER_SOURCE
+    from eltkit.codec.selfcheck import has_released_mixer
 
     blob = compress(opened, text, progress)
     if opened.cfg.ttt_enabled:
         print("note: files leave test-time training out, and --prove includes it", file=sys.stderr)
-    script = opened.script
-    if opened.cfg.mixes and (script.MIXER_SOURCE, script.FIRST_GATE) != (MIXER_SOURCE, FIRST_GATE):
-        print("note: files use the installed script's mixer, and --prove uses this run's own", file=sys.stderr)
+    if opened.cfg.mixes and not has_released_mixer(opened.script):
+        print("note: files use the released mixer, and --prove uses this run's own", file=sys.stderr)
     return blob
 
 
