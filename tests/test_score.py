@@ -231,6 +231,8 @@ TABLE = torch.randn(260, 260)
     [
         (lambda tokens: TABLE[tokens] + 0.01 * TABLE[tokens.roll(-1, 1)], "not causal"),
         (lambda tokens: TABLE[tokens.roll(-1, 1)] @ TABLE, "not causal"),
+        (lambda tokens: TABLE[tokens] + TABLE[tokens.roll(-1, 1)] * (torch.arange(WINDOW) > 20)[:, None], "not causal"),
+        (lambda tokens: torch.dropout(TABLE[tokens], 0.1, train=True), "other logits each time"),
         (lambda tokens: TABLE[tokens].mean(), r"must give logits \[1, 32, V\], and gave \[\]"),
         (lambda tokens: TABLE[tokens] * math.nan, "not finite"),
     ],
@@ -238,6 +240,49 @@ TABLE = torch.randn(260, 260)
 def test_a_function_that_gives_no_code_length_is_refused(function, problem):
     with pytest.raises(elt.UserError, match=problem):
         score(Function(function, byte_level(), WINDOW), DOCUMENTS)
+
+
+def test_a_function_that_learns_from_its_calls_is_refused():
+    """Windows overlap and come in any order, so it would have met its targets."""
+    table = TABLE.clone()
+
+    def learns(tokens):
+        logits = table[tokens]
+        before, after = tokens[0, :-1], tokens[0, 1:]
+        table[before, after] += before != after
+        return logits
+
+    with pytest.raises(elt.UserError, match="not causal"):
+        score(Function(learns, byte_level(), WINDOW), DOCUMENTS)
+
+
+def test_a_leak_through_a_buffer_is_not_taken_for_rounding():
+    keys = torch.zeros(2, WINDOW, 260)  # like a static cache of keys, read with no mask
+
+    def attends(tokens):
+        keys[:1].copy_(TABLE[tokens])
+        return TABLE[tokens] + torch.cat([keys]).mean((0, 1))
+
+    with pytest.raises(elt.UserError, match="not causal"):
+        score(Function(attends, byte_level(), WINDOW), DOCUMENTS)
+
+
+def test_a_scripts_own_model_may_mask_tokens_and_keeps_its_random_state(data):
+    sp = spm.SentencePieceProcessor(model_file=str(data / "tokenizer.model"))
+    table = torch.zeros(sp.vocab_size(), sp.vocab_size())
+    table[:, sp.unk_id()] = -math.inf
+    random_state = torch.get_rng_state()
+    result = score(Function(lambda tokens: table[tokens], sp, WINDOW), DOCUMENTS)
+    assert result.nn_nats == pytest.approx(result.val_tokens * math.log(sp.vocab_size() - 1))
+    assert result.nats < result.nn_nats
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_a_bare_function_or_a_path_gets_its_cause(data):
+    with pytest.raises(elt.UserError, match="wrap your own in a Function"):
+        score(tiny_model(), DOCUMENTS)
+    with pytest.raises(elt.UserError, match="open_text"):
+        score(tiny_network(), data)
 
 
 def test_a_function_whose_rounding_moves_with_later_tokens_is_scored():
@@ -351,7 +396,7 @@ def test_the_command_scores_whole_documents_within_max_bytes(saved, data, tmp_pa
     assert "holds no whole document" in command(capsys, *words, "--max-bytes", 10)
 
     assert dispatch(["bench", "mixer", "gain", "--model", *map(str, words), "--max-bytes", str(two)]) == 0
-    [default] = [line for line in capsys.readouterr().out.splitlines() if "the default" in line]
+    [default] = [line for line in capsys.readouterr().out.splitlines() if "the mixer" in line]
     assert f"{report['val_bpb']:.5f}" in default
 
 

@@ -66,4 +66,4 @@ class Cache:
                 path.write_bytes(body + checksum(path, body))
         except OSError as error:
             problem = f"the cache {self.folder.parent} cannot be written: {error.strerror}"
-            raise UserError(f"{problem}. Name another with --cache") from None
+            raise UserError(f"{problem}. Name another with --cache, or give --no-cache") from None

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from eltkit.score.cache import Cache
 from eltkit.score.vocabulary import Vocabulary, vocabulary_of
-from train_elt import require
+from train_elt import UserError, require
+
+ROUNDING_NOISE = 1e-3  # the most that a function's logit may move between two calls on the same row
 
 
 def best_device() -> torch.device:
@@ -67,7 +69,7 @@ class Network(nn.Module):
 class Function(Network):
     """Any function or module from tokens [1, window] to the logits [1, window, V] of the tokens that follow them.
 
-    `tokenizer` is the path of a SentencePiece model, or a Transformers tokenizer. Rows are padded after the text, so
+    `tokenizer` is a SentencePiece model or its path, or a Transformers tokenizer. Rows are padded after the text, so
     that their length cannot tell the function where a document ends.
     """
 
@@ -83,8 +85,10 @@ class Function(Network):
         super().__init__(vocabulary_of(tokenizer, name), window, stride, torch.device(device))
         self.function = function
         with torch.no_grad():
-            opening = self.states(torch.tensor([[self.vocabulary.opener]], device=self.device))
-        self.size = self.width = opening.size(2)
+            first, second = self.states(torch.full((2, 1), self.vocabulary.opener, device=self.device))
+        repeats = first.allclose(second, atol=ROUNDING_NOISE, equal_nan=True)
+        require(repeats, f"{name} gives other logits each time: turn off its dropout, and whatever it learns")
+        self.size = self.width = first.size(1)
         self.require_logit_for_each_token()
 
     def states(self, tokens: Tensor) -> Tensor:
@@ -96,5 +100,5 @@ class Function(Network):
         logits = self.function(row)
         if not isinstance(logits, Tensor) or logits.shape[:-1] != row.shape:
             found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            require(False, f"{self.vocabulary.name} must give logits [1, {self.window}, V], and gave {found}")
+            raise UserError(f"{self.vocabulary.name} must give logits [1, {self.window}, V], and gave {found}")
         return logits

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -59,7 +60,8 @@ class Predictions:
     """One pass of a network over some documents, each read alone. It counts them and their bytes as it goes."""
 
     def __init__(self, network: Network, documents: Iterable[str]) -> None:
-        require(not isinstance(documents, str), "give a list of documents, and not one string")
+        require(isinstance(network, Network), "give a network from load_network, or wrap your own in a Function")
+        require(not isinstance(documents, str | Path), "give a list of documents, or open_text of a folder of shards")
         self.network = network
         self.documents = documents
         self.document_count = 0

@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from sentencepiece import SentencePieceProcessor
+
 from train_elt import Tokenizer, UserError, require
 
 SPACE_MARK = "\u2581"
@@ -115,7 +117,9 @@ def byte_level_speller() -> Callable[[str], bytes]:
 
 
 def vocabulary_of(tokenizer: Any, name: str) -> Vocabulary:
-    """From the path of a SentencePiece model, or from a Transformers tokenizer."""
+    """From a SentencePiece model or its path, or from a Transformers tokenizer."""
+    if isinstance(tokenizer, SentencePieceProcessor):
+        return ScriptVocabulary(Tokenizer(tokenizer.serialized_model_proto(), f"the tokenizer of {name}"), name)
     if isinstance(tokenizer, str | os.PathLike):
         with open(tokenizer, "rb") as file:
             return ScriptVocabulary(Tokenizer(file.read(), str(tokenizer)), name)
