@@ -95,6 +95,14 @@ def test_random_tokens_do_not_compress(name):
     assert 1 <= noise_over_entropy(VALID[name]) < 1.03
 
 
+def test_a_gate_that_is_far_wrong_costs_a_bounded_loss(monkeypatch):
+    size = elt.mixer_settings(config(), PIECES, 1).first_gate_bytes
+    monkeypatch.setattr(elt, "FIRST_GATE", base64.b85encode(np.random.default_rng(0).bytes(size)).decode())
+    count = 2000
+    excess_nats = (noise_over_entropy({}, count) - 1) * count * math.log(VOCAB)
+    assert 1 < excess_nats <= -math.log(1e-5) + count * 1.01e-5
+
+
 def test_the_published_formula_fails_the_same_checks():
     assert mass_after(None, repetitive(700)) > 1.5
     assert noise_over_entropy(None) < 0.97
@@ -404,6 +412,26 @@ def test_a_changed_source_is_built_again(own_cache):
 def test_the_c_does_not_compile_if_python_gives_another_size(size, tmp_path):
     with pytest.raises(AssertionError, match="static.assert"):
         compile_c(re.sub(f"{size}= ?", f"{size}=1", elt.MIXER_SOURCE), tmp_path / "none", "-fsyntax-only")
+
+
+@pytest.mark.parametrize("size, value", [("CANDIDATES", 32), ("ECHOES", 500), ("VOTES", 16)])
+def test_a_size_that_would_break_the_sum_does_not_compile(size, value, tmp_path):
+    edited = re.sub(rf"\b{size}=\d+", f"{size}={value}", elt.MIXER_SOURCE)
+    with pytest.raises(AssertionError, match="16 lanes|blocks of echoes|add up to VOTES"):
+        compile_c(edited, tmp_path / "none", "-fsyntax-only")
+
+
+def test_a_nan_or_a_target_outside_the_vocabulary_is_refused():
+    tokens = repetitive(10)
+    log_probs = network(tokens)
+    log_probs[3, 0] = math.nan
+    with pytest.raises(elt.UserError, match="not finite"):
+        score({}, tokens, log_probs)
+    with pytest.raises(elt.UserError, match="not finite"):
+        elt.Mixer(config(), PIECES, BOS, BOS).predict(log_probs[3])
+    for target in -100, VOCAB:
+        with pytest.raises(elt.UserError, match="not among"):
+            elt.Mixer(config(), PIECES, BOS, BOS).propose(np.array([2, target]))
 
 
 def test_a_cache_that_others_can_write_is_refused(own_cache, tmp_path):

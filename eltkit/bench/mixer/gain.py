@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+from array import array
 from collections import defaultdict
 
 import numpy as np
@@ -26,23 +27,24 @@ def nats_by_part(reading: Reading) -> tuple[dict[str, np.ndarray], np.ndarray]:
     no_bytes = Mixer(Config(), [b""] * len(reading.pieces), reading.bos_id, reading.first_token)
     cached = reading.new_mixer(Config(cache_enabled=True))
     cache_alone = reading.new_mixer(Config(cache_enabled=True, ppm_enabled=False))
-    nats = defaultdict(list)
-    all_targets = []
+    nats: dict[str, array[float]] = defaultdict(lambda: array("d"))  # lists of small arrays would fragment the heap
+    all_targets = array("q")
     for targets, log_probs in reading.parts:
-        all_targets.append(targets)
+        all_targets.extend(targets)
         proposal = default.propose(targets)
         evidence = evidence_for(log_probs, proposal)
-        nats["the network"].append(-evidence[:, TARGET_LOG_PROB].astype(np.float64))
-        nats[DEFAULT].append(default.score(proposal, evidence))
-        nats["  with the bigram cache"].append(cached.score(proposal, evidence))
-        nats["  without bytes"].append(no_bytes.score(proposal, evidence))
+        nats["the network"].extend(-evidence[:, TARGET_LOG_PROB])
+        nats[DEFAULT].extend(default.score(proposal, evidence))
+        nats["  with the bigram cache"].extend(cached.score(proposal, evidence))
+        nats["  without bytes"].extend(no_bytes.score(proposal, evidence))
+        # These spoil the evidence and the proposal, so they come last.
         evidence[:, -ECHO_WORDS:] = LEAST_LIKELY
-        nats["  without echoes"].append(no_echoes.score(proposal, evidence))
+        nats["  without echoes"].extend(no_echoes.score(proposal, evidence))
         proposal.buckets[:] = 0
         proposal.questions.votes[:] = 0
-        nats["  without contexts"].append(no_contexts.score(proposal, evidence_for(log_probs, proposal)))
-        nats["the bigram cache alone"].append(cache_alone.score(proposal, evidence))
-    return {name: np.concatenate(parts) for name, parts in nats.items()}, np.concatenate(all_targets)
+        nats["  without contexts"].extend(no_contexts.score(proposal, evidence_for(log_probs, proposal)))
+        nats["the bigram cache alone"].extend(cache_alone.score(proposal, evidence))
+    return {name: np.array(each) for name, each in nats.items()}, np.array(all_targets)
 
 
 def by_span(gains: np.ndarray, lengths: np.ndarray) -> list[tuple[str, str]]:
