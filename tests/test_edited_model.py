@@ -55,6 +55,13 @@ def test_a_leak_is_named_before_step_1(name, tmp_path, data):
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
+def test_a_leak_late_in_a_scoring_window_is_refused(tmp_path, data):
+    peek = "x = x + x.roll(-1, 1) * (torch.arange(x.size(1)) > 100)[:, None]"
+    script = edited_script(tmp_path, edits.in_block("pass", peek))
+    with pytest.raises(Exception, match="not causal.*in scoring"):
+        run(script, tmp_path, data, EVAL_SEQ_LEN=128, EVAL_STRIDE=16)
+
+
 def test_learning_from_a_chunk_before_scoring_it_is_refused(tmp_path, data):
     predict = "        yield from predictions(model, cfg, tokens, windows, spans[world"
     edit = {predict: lines("learner.learn(tokens[targets.start : targets.stop + 1])") + predict}
