@@ -394,7 +394,7 @@ def test_grpo_learns_from_a_users_verifier_and_resumes_once_it_is_mended(tuned, 
     source = "calls = []\ndef brief(text, record):\n    calls.append(text)\n    assert len(calls) < {}, 'a bug'\n"
     source += "    return len(text) <= record['most']\n"
     words = "grpo", tuned, problems, "--out", tmp_path / "out", "--verifier", f"{judge}:brief", "--resume", *QUICK
-    words += "--steps", 12, "--batch", 4, "--max-tokens", 6, "--temperature", 1.5, "--lr-scale", 0.5
+    words += "--steps", 12, "--batch", 4, "--max-tokens", 6, "--temperature", 2.5, "--lr-scale", 0.5
     judge.write_text(source.format(33))
     assert finetune(*words) == 1
     assert "p.jsonl, line 1: AssertionError: a bug" in capsys.readouterr().err

@@ -41,7 +41,9 @@ def score_again(record: Path, submission: Submission, data: Data, own_script: bo
 
 def has_another_mixer(record: Path, submission: Submission) -> bool:
     """Each mixer has first weights of its own, and that of version 0.1.0 had none."""
-    return submission["config"]["ppm_enabled"] and FIRST_GATE.encode() not in (record / SOURCE).read_bytes()
+    source = (record / SOURCE).read_bytes()
+    is_the_records = sha256(source) == submission["sha256"][SOURCE]
+    return submission["config"]["ppm_enabled"] and is_the_records and FIRST_GATE.encode() not in source
 
 
 def why_unscored(record: Path, submission: Submission, args: argparse.Namespace) -> str:
