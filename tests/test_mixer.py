@@ -434,6 +434,11 @@ def test_a_nan_or_a_target_outside_the_vocabulary_is_refused():
             elt.Mixer(config(), PIECES, BOS, BOS).propose(np.array([2, target]))
 
 
+def test_evidence_that_is_no_distribution_gives_no_score():
+    mixer = elt.Mixer(config(), PIECES, BOS, BOS)
+    assert np.isnan(mixer.score(mixer.propose(np.array([2])), np.zeros((1, elt.EVIDENCE)))).all()
+
+
 def test_a_cache_that_others_can_write_is_refused(own_cache, tmp_path):
     (tmp_path / "train_elt").mkdir()
     (tmp_path / "train_elt").chmod(0o777)
