@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import train_elt as elt
-from eltkit.score.quantize import RECIPES, calibrate, load_weights, quantize_model
 
 transformers = pytest.importorskip("transformers")
+
+from eltkit.score.quantize import RECIPES, calibrate, load_weights, quantize_model  # noqa: E402
 
 SIZES = dict(vocab_size=150, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, max_position_embeddings=24)
 LLAMA = dict(intermediate_size=48, num_key_value_heads=1, head_dim=16, initializer_range=0.1)
