@@ -28,5 +28,5 @@ FOR_BENCHMARKS_ONLY = {
     "training": "parse_knob load_config check_config data_folder model_cap Pretrainer Plan read_checkpoint",
     "the model": "Linear new_model read_rows calibrate",
     "scoring": "for_scoring predictions",
-    "the mixer": "MIXER_SOURCE MIXER_FLAGS ECHO_WORDS Proposal PROPOSALS TARGET_LOG_PROB spread_score",
+    "the mixer": "MIXER_SOURCE ECHO_WORDS Proposal PROPOSALS TARGET_LOG_PROB spread_score",
 }

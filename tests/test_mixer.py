@@ -131,7 +131,7 @@ def test_a_mixer_that_has_learnt_nothing_equals_the_network(knobs, monkeypatch):
 
 def test_the_first_gate_has_a_byte_for_each_weight_and_gains_from_the_start(monkeypatch):
     fit = pytest.importorskip("eltkit.bench.mixer.fit")
-    assert elt.mixer_settings(config(), PIECES, 1).first_gate_bytes == fit.constant("weights_count")
+    assert elt.mixer_settings(config(), PIECES, 1).first_gate_bytes == fit.constant(fit.library(), "weights_count")
     tokens = repetitive(300)
     fitted = score({}, tokens, network(tokens)).sum()
     monkeypatch.setattr(elt, "FIRST_GATE", "")

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from eltkit.bench.mixer.networks import evidence_for, readings
-from train_elt import MIXER_FLAGS, MIXER_SOURCE, Config, Corpus, Mixer, Proposal, compile_c
+from eltkit.codec.native import build, constant
+from train_elt import MIXER_SOURCE, Config, Corpus, Mixer, Proposal
 
 EPOCHS = 8
 SOURCE = r"""
@@ -46,17 +47,14 @@ void fit(const char **examples, int count, float *weights) {
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    return compile_c(MIXER_SOURCE + SOURCE, MIXER_FLAGS, "Install gcc or clang, or name one in CC.")
-
-
-def constant(name: str) -> int:
-    return ctypes.c_int.in_dll(library(), name).value
+    signatures = {"collect": "void pointer pointer int pointer pointer pointer", "fit": "void pointer int pointer"}
+    return build(MIXER_SOURCE + SOURCE, signatures)
 
 
 def examples_of(mixer: Mixer, proposal: Proposal, evidence: np.ndarray) -> np.ndarray:
     """[n, example_bytes]: what the gate knew at each target, which takes about 3 kB."""
     count = len(proposal.targets)
-    examples = np.empty((count, constant("example_bytes")), np.uint8)
+    examples = np.empty((count, constant(library(), "example_bytes")), np.uint8)
     library().collect(
         mixer.state.ctypes, proposal.targets.ctypes, count, proposal.buckets.ctypes, evidence.ctypes, examples.ctypes
     )
@@ -68,7 +66,7 @@ def first_gate(examples: Sequence[np.ndarray]) -> str:
     addresses = np.concatenate([part.ctypes.data + part.strides[0] * np.arange(len(part)) for part in examples])
     rng = np.random.default_rng(0)
     order = np.concatenate([rng.permutation(addresses) for _ in range(EPOCHS)])
-    weights = np.zeros(constant("weights_count"), np.float32)
+    weights = np.zeros(constant(library(), "weights_count"), np.float32)
     library().fit(order.ctypes, len(order), weights.ctypes)
     codes = np.copysign(64 * np.sqrt(abs(weights)), weights).round().clip(-127, 127).astype(np.int8)
     return textwrap.fill(base64.b85encode(codes.tobytes()).decode(), 120, break_on_hyphens=False)
