@@ -18,6 +18,7 @@ before step 1. `python train_elt.py --help` prints the same list, and `python -m
 | `demo` | the built-in corpus, start to finish in about two minutes on two cores |
 | `tiny` | the whole pipeline in seconds, for tests |
 | `elt` | the paper's model at the challenge's size: the whole stack looped, L from 1 to 4 |
+| `10m`, `100m`, `300m`, `1b` | the ELT port's sizes, with no cap and a block that stock runtimes have |
 | `sp8192-ppm`, `domination-v2` | the recipes of parameter-golf #1850 and #958, scored validly |
 
 With no `PRESET`, a run takes `golf` on CUDA and `cpu` elsewhere if there is data (`DATA_PATH`, or FineWeb), and

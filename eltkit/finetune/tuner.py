@@ -112,7 +112,9 @@ class Tuner(Trainer):
     def write_model(self) -> None:
         started = self.world.now()
         script = self.base.script
-        calibration = script.calibrate(self.optimizer.average, self.calibration_batches(), self.cfg, self.world)
+        calibration = {}
+        if self.cfg.has_cap:
+            calibration = script.calibrate(self.optimizer.average, self.calibration_batches(), self.cfg, self.world)
         artifact = self.export(calibration)
         figures = {
             "steps": self.schedule.steps,

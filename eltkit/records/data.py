@@ -106,4 +106,5 @@ def check_ranks(ranks: int) -> None:
 def run_seed(script: Path, work: Path, data: Data, knobs: Mapping[str, Any], ranks: int = 1, **options: Any) -> Row:
     """Run a script into work/seed{SEED}, with `launch`'s options. Only relative paths reach its log."""
     name = f"seed{knobs['SEED']}"
+    knobs = {"VAL_MAX_TOKENS": 0, **knobs}  # a record scores the whole split, whatever its preset does
     return launch(Path(name), {**knobs, **data.link_into(work), "RUN_ID": name}, script, ranks, cwd=work, **options)

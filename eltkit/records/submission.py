@@ -39,7 +39,7 @@ def sha256(data: Any) -> str:
 def configured_limits(config: Mapping[str, Any]) -> Limits:
     """The limits that a run's own settings impose."""
     return Limits(
-        bytes_total=config["max_artifact_bytes"],
+        bytes_total=config["max_artifact_bytes"] or math.inf,
         bytes_model=config["max_model_bytes"] or math.inf,
         train_seconds=config["max_wallclock_seconds"] or math.inf,
     )
