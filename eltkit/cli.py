@@ -41,6 +41,7 @@ BENCHMARKS = {
     "eval": Command("bench.eval", "the carried network pass against stride 64"),
     "quant": Command("bench.quant", "both quantization recipes at the same size"),
     "step": Command("bench.step", "the time of a training step, with and without ILSD"),
+    "memory": Command("bench.memory", "the peak memory of each phase of a run"),
     "ablate": Command("bench.ablate", "ablations at equal wall clock, with paired seeds"),
     "sample": Command("bench.sample", "decoding speed, with and without the cache"),
     "arithmetic": Command("bench.arithmetic", "fine-tuning and GRPO on generated arithmetic"),

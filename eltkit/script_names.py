@@ -26,6 +26,7 @@ OF_A_RUNS_OWN_SCRIPT = """
 FOR_BENCHMARKS_ONLY = {
     "a run's phases": "main run prepare export_model score_artifact graphs_compiled",
     "training": "parse_knob load_config check_config data_folder model_cap Pretrainer Plan read_checkpoint",
+    "checkpoints": "CompactOptimizer",
     "the model": "Linear new_model read_rows calibrate",
     "scoring": "for_scoring predictions",
     "the mixer": "MIXER_SOURCE ECHO_WORDS Proposal PROPOSALS TARGET_LOG_PROB spread_score",

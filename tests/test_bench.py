@@ -97,7 +97,7 @@ def test_every_arm_is_a_valid_and_different_setting_of_the_cpu_preset():
     assert len(set(configs)) == len(configs)
     for cfg in configs:
         elt.check_config(cfg)
-        assert elt.smallest_model_bytes(cfg) < elt.model_cap(cfg)
+        assert elt.least_cap(elt.hollow_model(cfg)) < elt.model_cap(cfg)
 
 
 def test_effective_speed_up_is_the_time_that_a_gain_is_worth():

@@ -99,6 +99,7 @@ def test_only_plain_steps_are_timed_and_must_not_wait():
     assert step_failures(steps, logged={1}) == []
     [waiting] = step_failures([*steps, step(4, syncs=1)], logged={1})
     assert "waited for the GPU, first in step 4" in waiting
+    assert step_failures([*steps, step(4, syncs=1)], logged={1}, waits=True) == []
     [compiling] = step_failures([*steps, step(4, graphs=1)], logged={1, 4})
     assert "compiled on the clock, first in step 4" in compiling
 

@@ -204,15 +204,31 @@ def test_metrics_that_lost_their_end_in_a_power_cut_stay_readable(stopped, data)
     assert [step for step, _ in losses(stopped)] == [1, 4, 5, 6]
 
 
-def test_loading_a_checkpoint_runs_no_code(tmp_path):
+def in_format_1(body):
+    return elt.FORMAT_1_MAGIC + hashlib.sha256(body).digest() + body
+
+
+def in_format_2(body):
+    return body + elt.CHECKPOINT_MAGIC + hashlib.sha256(body).digest()
+
+
+def test_a_checkpoint_of_format_1_resumes(stopped, data, undisturbed):
+    torch.save(elt.read_checkpoint(stopped), payload := io.BytesIO())
+    max(stopped.glob("*.ckpt")).write_bytes(in_format_1(payload.getvalue()))
+    run_small(stopped, data, RESUME=1)
+    assert "resuming after step 3" in (stopped / "train.log").read_text()
+    assert fingerprint(stopped) == fingerprint(undisturbed)
+
+
+@pytest.mark.parametrize("sealed", [in_format_1, in_format_2])
+def test_loading_a_checkpoint_runs_no_code(sealed, tmp_path):
     class MakesAFolder:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     torch.save(MakesAFolder(), payload := io.BytesIO())
-    body = payload.getvalue()
-    (tmp_path / "checkpoint_000000001.ckpt").write_bytes(elt.CHECKPOINT_MAGIC + hashlib.sha256(body).digest() + body)
-    with pytest.raises((pickle.UnpicklingError, elt.UserError)):
+    (tmp_path / "checkpoint_000000001.ckpt").write_bytes(sealed(payload.getvalue()))
+    with pytest.raises(pickle.UnpicklingError):
         elt.read_checkpoint(tmp_path)
     assert not (tmp_path / "ran").exists()
 

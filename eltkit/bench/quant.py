@@ -60,10 +60,17 @@ def configured(cfg: elt.Config, settings: list[str]) -> elt.Config:
 def float_model(folder: Path, tokenizer: elt.Tokenizer, script: Script = elt) -> elt.Model:
     checkpoint = elt.read_checkpoint(folder)
     elt.require(checkpoint, f"{folder} holds no checkpoint, and so no float weights: name a training run's folder")
-    model = script.Model(script.config_from_json(read_settings(folder))).requires_grad_(False)
-    model.load_state_dict(checkpoint["optimizer"]["average"])
+    cfg = script.config_from_json(read_settings(folder))
+    model = script.Model(cfg)
+    state = checkpoint["optimizer"]
+    if "compact" in state:  # the average of its matrices has to be worked out
+        optimizer = elt.CompactOptimizer(model, dataclasses.replace(cfg, optimizer_state="compact"), elt.World())
+        optimizer.restore(state)
+        model = optimizer.average
+    else:
+        model.load_state_dict(state["average"])
     model.use_tokenizer(tokenizer)
-    return model
+    return model.requires_grad_(False)
 
 
 def batches(stream: elt.Stream, cfg: elt.Config, tokens: int, device: torch.device) -> tuple[Tensor, ...]:

@@ -95,7 +95,8 @@ def tensors_in(state: Any) -> Iterator[torch.Tensor]:
 
 def fingerprint(folder: Path) -> dict[str, Any]:
     """What two equal runs share. The float state is here because quantization hides small differences."""
-    state = b"".join(tensor.numpy().tobytes() for tensor in tensors_in(read_checkpoint(folder)["optimizer"]))
+    tensors = tensors_in(read_checkpoint(folder)["optimizer"])
+    state = b"".join(tensor.flatten().view(torch.uint8).numpy().tobytes() for tensor in tensors)
     val_bpb = read_run(folder).figures["val_bpb"]
     return dict(model=sha256((folder / "model.elt").read_bytes()), state=sha256(state), val_bpb=val_bpb)
 

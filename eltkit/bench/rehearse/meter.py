@@ -1,4 +1,4 @@
-"""What a stretch of the run costs, and a way to stand around the script's functions to find out."""
+"""What a stretch of the run costs."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 
 import train_elt
+from eltkit.bench.phases import around
 from eltkit.bench.rehearse import driver
 from eltkit.bench.rehearse.work import WorkCounter, mean_keys, unseen_by_guards
 from train_elt import Model
@@ -38,17 +38,6 @@ class Cost(NamedTuple):
 
     def until_now(self) -> Cost:
         return Cost._make(now - then for now, then in zip(Cost.so_far(), self, strict=True))
-
-
-def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:
-    """A context in which calls of a function go to `wrapper`, with that function as the first argument."""
-    function = getattr(owner, name)
-
-    @functools.wraps(function)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(function, *args, **kwargs)
-
-    return mock.patch.object(owner, name, wrapped)
 
 
 @contextmanager

@@ -16,7 +16,8 @@ import torch
 
 import train_elt
 from eltkit.bench.gpu import CHALLENGE_TARGETS
-from eltkit.bench.rehearse.meter import Cost, around, counted
+from eltkit.bench.phases import SAVING, STEPS, WARM_UP, Phases, around
+from eltkit.bench.rehearse.meter import Cost, counted
 from eltkit.bench.rehearse.projection import MixerSeconds, Targets, project, time_mixer
 from eltkit.bench.rehearse.report import REPORT
 from eltkit.bench.rehearse.scoring import HEADLINE, PROOF, ScoringMeter, compiler_start_seconds
@@ -50,6 +51,8 @@ class Rehearsal:
         self.report: dict[str, Any] = dict(failures=[], torch=torch.__version__, ranks=world.size)
         self.start_seconds = Cost.so_far().cpu_seconds
         self.until_the_end = ExitStack()
+        self.phases = Phases(world)
+        self.report["peak_memory_mb"] = self.phases.peaks_mb
 
     def run(self) -> None:
         with (
@@ -60,6 +63,7 @@ class Rehearsal:
             around(Pretrainer, "calibrate", self.calibrate),
             around(Pretrainer, "export", self.export),
             around(train_elt, "score_artifact", self.score_artifact),
+            self.phases.measuring(),
             self.until_the_end,
             suppress(StepsDone),
         ):
@@ -85,10 +89,10 @@ class Rehearsal:
         with self.world.alone():
             check_model(*args)
         self.report["check_peak_memory_mb"] = self.world.peak_memory_mb()
-        self.world.reset_peak_memory()
 
     def train(self, train: Function, *args: Any) -> None:
-        meter = StepMeter(self.text)
+        waits = self.cfg.optimizer_state == "disk"  # for each copy between the GPU and the file
+        meter = StepMeter(self.text, waits)
 
         def begin_step(learn: Function, trainer: Pretrainer, step: int, progress: float) -> Any:
             meter.begin(step + 1, kind_of(trainer.plan(step, progress)))
@@ -99,15 +103,16 @@ class Rehearsal:
         rows = read_runs(self.folder)[0].read_metrics().rows
         logged = {row["step"] for event in ("step", "validation", "held_out") for row in rows[event]}
         self.report["steps"] = step_figures(meter.steps, logged)
-        self.report["failures"] += step_failures(meter.steps, logged)
-        self.report["train_peak_memory_mb"] = self.world.peak_memory_mb()
+        self.report["failures"] += step_failures(meter.steps, logged, waits)
+        self.phases.note()
+        self.report["train_peak_memory_mb"] = max(self.phases.peaks_mb[phase] for phase in (WARM_UP, STEPS, SAVING))
+        self.report["reserved_memory_mb"] = torch.cuda.memory_reserved() / 1e6
         if not any(self.folder.glob("*.ckpt")):
             self.report["failures"].append("no checkpoint was saved")
         if self.steps_only:
             raise StepsDone
 
     def calibrate(self, calibrate: Function, *args: Any) -> Any:
-        self.world.reset_peak_memory()
         with counted(self.text) as counter:
             calibration = calibrate(*args)
         self.report["calibration"] = dict(counter.figures(), peak_memory_mb=self.world.peak_memory_mb())

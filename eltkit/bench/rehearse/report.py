@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from eltkit.bench.phases import peaks_table
 from eltkit.tables import table
 
 REPORT = "gpu-rehearse.json"
@@ -27,7 +28,9 @@ def summary(report: Mapping[str, Any]) -> str:
             [kind, *(format(step[key], spec) for key, spec in STEP_COLUMNS.values())] for kind, step in steps.items()
         ]
         sections.append(table(["step", *STEP_COLUMNS], rows))
-        sections.append(f"Peak memory in training: {report['train_peak_memory_mb']:,.0f} MB.")
+    sections.append(peaks_table(report["peak_memory_mb"]))
+    if reserved := report.get("reserved_memory_mb"):
+        sections.append(f"By the last step, torch's allocator had reserved {reserved / 1000:.2f} GB.")
     if evaluation := report.get("projected_evaluation"):
         seconds = {**evaluation["seconds"], "in all": evaluation["total_seconds"]}
         rows = [[part, f"{value:.0f}"] for part, value in seconds.items()]

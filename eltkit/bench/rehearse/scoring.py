@@ -14,7 +14,8 @@ import torch
 from torch._inductor.utils import fresh_cache
 
 import train_elt
-from eltkit.bench.rehearse.meter import Cost, around, counted
+from eltkit.bench.phases import around
+from eltkit.bench.rehearse.meter import Cost, counted
 from eltkit.bench.rehearse.projection import Part, Targets
 from eltkit.bench.rehearse.stand_ins import NullWorld
 from train_elt import Mixer, Validation

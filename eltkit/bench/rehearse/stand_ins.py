@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import train_elt
-from eltkit.bench.rehearse.meter import around
+from eltkit.bench.phases import around
 from train_elt import Config, Corpus, Stream, World
 
 # FineWeb's documents are about log-normal in length.
@@ -60,6 +60,10 @@ class NullWorld(World):
         return work(*arguments)
 
 
+def with_random_symbols(codes: Any, generator: np.random.Generator) -> Any:
+    return codes._replace(symbols=generator.integers(2, size=codes.symbols.shape, dtype=np.uint8))
+
+
 def made_up_codes(quantize: Callable[..., Any], matrices: Sequence[Any], shift: float, trellis: bool) -> list[Any]:
     """Round one matrix, which runs all of the quantizer's code, and give each random symbols of a bit a weight.
 
@@ -67,8 +71,12 @@ def made_up_codes(quantize: Callable[..., Any], matrices: Sequence[Any], shift: 
     """
     quantize(matrices[:1], shift, trellis)
     generator = np.random.default_rng(0)
-    blanks = [matrix.codes(shift) for matrix in matrices]
-    return [codes._replace(symbols=generator.integers(2, size=codes.symbols.shape, dtype=np.uint8)) for codes in blanks]
+    return [with_random_symbols(matrix.codes(shift), generator) for matrix in matrices]
+
+
+def made_up_levels(round_to_8_bits: Callable[..., Any], weight: Tensor) -> Any:
+    """The same for a run with no cap."""
+    return with_random_symbols(round_to_8_bits(weight), np.random.default_rng(weight.numel()))
 
 
 def web_pages(demo_documents: Callable[..., Any], max_bytes: int) -> tuple[list[str], list[str]]:
@@ -103,6 +111,7 @@ def standing_in() -> Iterator[None]:
         # For its own statistics, DistributedDataParallel waits for the GPU in its first ten steps and one in a hundred.
         mock.patch.object(dist.Logger, "set_runtime_stats_and_log", lambda logger: None),
         around(train_elt, "quantize", made_up_codes),
+        around(train_elt, "round_to_8_bits", made_up_levels),
         around(train_elt, "demo_documents", web_pages),
     ):
         yield

@@ -33,14 +33,15 @@ class StepMeter:
     The first of a kind is counted, and the next too if that one stopped to log or to validate.
     """
 
-    def __init__(self, text: np.ndarray) -> None:
+    def __init__(self, text: np.ndarray, waits: bool) -> None:
         self.text = text
+        self.waits = waits  # whether every step has to wait for the GPU
         self.steps: list[Step] = []
         self.open = ExitStack()
 
     def begin(self, number: int, kind: str) -> None:
         self.end()
-        plain = [step for step in self.steps if step.kind == kind and not step.cost.syncs]
+        plain = [step for step in self.steps if step.kind == kind and (self.waits or not step.cost.syncs)]
         is_first = number > 1 and not any(step.counter for step in plain)
         counter = self.open.enter_context(counted(self.text)) if is_first else None
         before = Cost.so_far()
@@ -71,9 +72,9 @@ def step_figures(steps: list[Step], logged: Collection[int]) -> dict[str, dict[s
     return figures
 
 
-def step_failures(steps: list[Step], logged: Collection[int]) -> list[str]:
+def step_failures(steps: list[Step], logged: Collection[int], waits: bool = False) -> list[str]:
     compiling = [step.number for step in steps if step.cost.graphs]
-    waiting = [step.number for step in steps if step.cost.syncs and step.number not in logged]
+    waiting = [step.number for step in steps if step.cost.syncs and step.number not in logged and not waits]
     failures = {"graphs were compiled on the clock": compiling, "a plain step waited for the GPU": waiting}
     return [
         f"{what}, first in step {numbers[0]} and in {len(numbers)} in all"
