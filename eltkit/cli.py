@@ -30,7 +30,7 @@ COMMANDS = {
     "report": Command("report", "one HTML page, or TensorBoard events, for some runs"),
     "score": Command("score.command", "a Hugging Face model's bits per byte, alone and with our mixer"),
     "sample": Command("commands.sample", "generate text at any depth"),
-    "export": Command("export", "write a Hugging Face folder"),
+    "export": Command("export", "write a Hugging Face folder, or a GGUF file for llama.cpp"),
     "finetune": Command("finetune", "supervised fine-tuning and GRPO"),
     "bench": Command("bench", "the benchmarks behind the docs' figures"),
 }
@@ -40,6 +40,7 @@ BENCHMARKS = {
     ),
     "eval": Command("bench.eval", "the carried network pass against stride 64"),
     "quant": Command("bench.quant", "both quantization recipes at the same size"),
+    "gguf": Command("bench.gguf", "what llama.cpp's quantized weights and caches cost at each L"),
     "step": Command("bench.step", "the time of a training step, with and without ILSD"),
     "memory": Command("bench.memory", "the peak memory of each phase of a run"),
     "ablate": Command("bench.ablate", "ablations at equal wall clock, with paired seeds"),

@@ -165,6 +165,6 @@ def test_sft_teaches_each_answer_and_where_it_ends(tiny_run, tmp_path):
 
 def test_the_exports_chat_template_is_this_layout():
     jinja2 = pytest.importorskip("jinja2")
-    template = jinja2.Template(pytest.importorskip("eltkit.export").CHAT_TEMPLATE)
+    template = jinja2.Template(pytest.importorskip("eltkit.export.conventions").CHAT_TEMPLATE)
     assert template.render(messages=MESSAGES[:4], eos_token="|", add_generation_prompt=True) == "|" + SECOND_TURN[0]
     assert template.render(messages=MESSAGES, eos_token="|") == "|" + "".join(SECOND_TURN) + "|"

@@ -10,11 +10,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizer
 
+from eltkit.export.conventions import BOUNDARY
 from train_elt import Speller, Tokenizer
-
-# trl ends a text by appending `eos_token` to the string. BOS's own name, such as "<s>", stays text there, as it does in
-# training. So as the EOS that token has a second name, which no text holds by chance.
-BOUNDARY = "<|elt:boundary|>"
 
 
 class EltTokenizer(PreTrainedTokenizer):

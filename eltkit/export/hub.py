@@ -1,0 +1,53 @@
+"""Uploading an export to the Hugging Face Hub. Nothing becomes public unless the user says so."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import HfApi, get_token
+
+from train_elt import UserError, require
+
+MESSAGE = "Upload a model with elt export"
+WEIGHTS = "model*.safetensors*"  # an earlier upload's single file would be loaded in place of new shards
+
+
+@contextmanager
+def explained(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the client's errors share no base, and its HTTP library changes between versions
+        raise UserError(f"{problem}: {error}") from None
+
+
+def is_private(repository: str, may_be_public: bool) -> bool:
+    private = HfApi().model_info(repository).private
+    require(private or may_be_public, f"{repository} exists and is public: add --public, or name another repository")
+    return bool(private)
+
+
+def check_repository(repository: str, may_be_public: bool) -> None:
+    """Refuse what can be refused before the export's work. It changes nothing on the Hub."""
+    require(repository.count("/") == 1, f"--push {repository}: name the repository as OWNER/NAME")
+    require(get_token(), "--push needs a token that may write: run `hf auth login`, or set HF_TOKEN")
+    with explained(f"--push {repository} cannot be used"):
+        HfApi().whoami()
+        if HfApi().repo_exists(repository):
+            is_private(repository, may_be_public)
+
+
+def push(path: Path, repository: str, may_be_public: bool) -> str:
+    """Upload a file or a folder as one commit, and say where it went. A repository that exists keeps its visibility."""
+    api = HfApi()
+    with explained(f"{path} is whole, but its upload to {repository} failed"):
+        address = api.create_repo(repository, private=not may_be_public, exist_ok=True)
+        private = is_private(repository, may_be_public)
+        if path.is_dir():
+            api.upload_folder(repo_id=repository, folder_path=path, commit_message=MESSAGE, delete_patterns=WEIGHTS)
+        else:
+            api.upload_file(repo_id=repository, path_or_fileobj=path, path_in_repo=path.name, commit_message=MESSAGE)
+    return f"uploaded to {address}, which is {'private' if private else 'public'}"
