@@ -5,7 +5,7 @@ tests/test_layout.py holds the kit to these lists, and the lists to what the kit
 
 FOR_EVERY_JOB = {
     "errors and files": "UserError require SCRIPT Log read_file write_file write_json compile_c keep_freed_memory",
-    "settings": "Shape Config KNOBS SYNONYMS PRESETS show config_from_json",
+    "settings": "Shape Config KNOBS SYNONYMS PRESETS show given_knobs config_from_json",
     "data": "SPACE_MARK find_tokenizer Tokenizer Speller train_tokenizer Stream Corpus load_corpus check_denominator",
     "the model": "Model Context has_fingerprint compute_dtype",
     "quantization": "matrices_of Calibration watched watch_head fisher_probe assume_unseen",

@@ -30,8 +30,13 @@ def allowed_parts(part):
         return SHARED
     if part in COMMAND_LINE:
         return COMMAND_LINE | SHARED
-    # Benchmarks measure the jobs, rollouts are samples, and a sweep ends with a report.
-    others = {"bench": JOBS, "finetune": {"sample"}, "experiments": {"report"}, "commands": {"sample", "codec"}}
+    others = {
+        "bench": JOBS,  # which it measures
+        "finetune": {"sample", "score"},  # rollouts are samples, and a teacher is loaded as a scored model is
+        "experiments": {"report"},
+        "commands": {"sample", "codec"},
+        "pipeline": {"cli"},  # its stages are commands
+    }
     return SHARED | {"runs", part} | others.get(part, set())
 
 

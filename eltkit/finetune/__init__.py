@@ -1,17 +1,37 @@
-"""Fine-tune a run's model into a new folder that every other command accepts, and measure its accuracy."""
+"""Fine-tune a run's model into a new folder that every other command accepts, and measure its accuracy.
+
+Its data may be written by a teacher.
+"""
 
 from __future__ import annotations
 
 import argparse
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from eltkit.arguments import add_number, at_least
-from eltkit.finetune.options import ANY_FORMAT, EVAL_TOKENS, LIMITS, PENALTY, ROLLOUT_TOKENS, Rollouts, require_at_most
+from eltkit.errors import require
+from eltkit.finetune.journal import journal_path
+from eltkit.finetune.options import (
+    ANY_FORMAT,
+    EVAL_TOKENS,
+    LIMITS,
+    MOST_USUAL_JOBS,
+    PENALTY,
+    ROLLOUT_TOKENS,
+    CodeLimits,
+    Lesson,
+    Rollouts,
+    require_at_most,
+    require_expression,
+)
 from eltkit.finetune.records import Problem, Reader
+from eltkit.recordfiles import RECORD_FORMATS
 from eltkit.runs import add_run_script
-from eltkit.textfiles import add_encoding
+from eltkit.textfiles import DECOMPRESSORS, add_encoding
 
 
 def add_tuning(parser: argparse.ArgumentParser, data: str, lr_scale: float) -> None:
@@ -25,19 +45,45 @@ def add_tuning(parser: argparse.ArgumentParser, data: str, lr_scale: float) -> N
     add("--set", action="append", default=[], metavar="KNOB=VALUE", help="a knob, such as MAX_MODEL_BYTES=500000")
 
 
-def add_judging(parser: argparse.ArgumentParser, max_tokens: int) -> None:
-    judge = parser.add_mutually_exclusive_group().add_argument
+def add_judging(parser: argparse.ArgumentParser, max_tokens: int) -> Any:
+    """Returns the group of the ways to judge."""
+    judges = parser.add_mutually_exclusive_group()
+    judge = judges.add_argument
     judge("--answer-field", metavar="NAME", help="the field with the right answer (answer, output, ...)")
-    judge("--verifier", metavar="FILE.py:FUNCTION", help="function(response, record) gives a bool, or 0 to 1")
+    verifiers = "python runs the record's tests in a sandbox; function(response, record) gives a bool, or 0 to 1"
+    judge("--verifier", metavar="python|FILE.py:FUNCTION", help=verifiers)
     whole = "what a whole response must match; its first group is the answer (anything)"
     parser.add_argument("--format", default=ANY_FORMAT, metavar="REGEX", help=whole)
     limit = f"in a response, with the token that ends it ({max_tokens}, or more if an answer needs it)"
     parser.add_argument("--max-tokens", type=at_least(1), metavar="N", help=limit)
     parser.set_defaults(usual_max_tokens=max_tokens)
+    code = parser.add_argument_group("--verifier python")
+    add_number(code, "--time-limit", CodeLimits.time_limit, 1, "seconds of CPU time for a response")
+    add_number(code, "--memory-limit", CodeLimits.memory_limit, 64, "MB for a response")
+    add_number(code, "--jobs", CodeLimits.jobs, 0, f"responses at once; 0 is one on each core, up to {MOST_USUAL_JOBS}")
+    return judges
+
+
+def add_distilling(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("teacher", metavar="TEACHER", help="a Hugging Face model's name or folder, or the folder of a run")
+    add("data", type=Path, metavar="FILE", help="prompts and answers, as for grpo")
+    add("--out", type=Path, required=True, metavar="FILE", help="a new file of JSON Lines, which sft reads")
+    add("--resume", action="store_true", help="go on where the same command stopped")
+    judges = add_judging(parser, Lesson.max_tokens)
+    judges.add_argument("--unverified", action="store_true", help="keep every response that ends and has the format")
+    add_number(parser, "--samples", Lesson.samples, 1, "responses to each prompt; each new one that passes is kept")
+    add("--temperature", type=at_least(0.0), metavar="X", help="0 is greedy (0 for one sample, and 1 for more)")
+    add_number(parser, "--top-p", Lesson.top_p, 1e-9, "draw from the likeliest tokens that sum to this")
+    add("--stop", default=Lesson.stop, metavar="REGEX", help="a response ends before this, such as '\\n\\n'")
+    add("--no-chat-template", dest="chat_template", action="store_false", help="give the teacher prompts as they are")
+    add_number(parser, "--loops", Lesson.loops, 0, "passes through a run's looped layers; 0 is L_MAX")
+    add_number(parser, "--batch", 64, 1, "responses that are written at once")
+    add_number(parser, "--seed", Lesson.seed, 0, "of the draws")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(required=True, dest="action", metavar="{sft,grpo,eval}")
+    actions = parser.add_subparsers(required=True, dest="action", metavar="{sft,grpo,distill,eval}")
 
     def action(name: str, work: Callable[[argparse.Namespace], None], text: str) -> argparse.ArgumentParser:
         added = actions.add_parser(name, help=text, description=text)
@@ -70,6 +116,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_number(grpo, "--length-penalty", PENALTY, 0.0, "for a response that reaches --max-tokens")
     add_number(grpo, "--repetition-penalty", PENALTY, 0.0, "times the share of repeated 5-grams")
 
+    add_distilling(action("distill", run_distill, "have a teacher answer prompts, and keep the responses that pass"))
+
     evaluate = action("eval", run_eval, "greedy accuracy at each depth; later runs are tested against the first")
     evaluate.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="the folders of finished runs")
     evaluate.add_argument("data", type=Path, metavar="FILE", help="held-out problems, as for grpo")
@@ -78,7 +126,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def problems_of(args: argparse.Namespace) -> list[Problem]:
-    return Reader(args.prompt_field, args.answer_field, args.encoding).problems(args.data, answered=not args.verifier)
+    reader = Reader(args.prompt_field, args.answer_field, args.encoding)
+    if "unverified" in args:
+        answered = not (args.verifier or args.unverified)
+        return reader.problems(args.data, answered, "--answer-field, or give --verifier or --unverified")
+    return reader.problems(args.data, not args.verifier)
 
 
 # Each action imports torch only once its data is read, so that a bad file is refused at once.
@@ -96,11 +148,23 @@ def run_sft(args: argparse.Namespace) -> None:
 
 
 def run_grpo(args: argparse.Namespace) -> None:
-    require_at_most("--batch times --group", args.batch * args.group)
     problems = problems_of(args)
     from eltkit.finetune.actions import grpo
 
     grpo(args, problems)
+
+
+def run_distill(args: argparse.Namespace) -> None:
+    out = args.out
+    require(not os.path.lexists(out) or args.resume and out.is_file(), f"--out {out} exists already: name a new file")
+    is_begun = os.path.lexists(journal_path(out))
+    require(args.resume or not is_begun, f"{journal_path(out)} holds work on {out}: add --resume, or name a new file")
+    if args.temperature is None:
+        args.temperature = 1.0 if args.samples > 1 else 0.0
+    problems = problems_of(args)
+    from eltkit.finetune.actions import distill
+
+    distill(args, problems)
 
 
 def run_eval(args: argparse.Namespace) -> None:
@@ -110,9 +174,38 @@ def run_eval(args: argparse.Namespace) -> None:
     evaluate(args, problems)
 
 
-def run(args: argparse.Namespace) -> None:
+def check_arguments(args: argparse.Namespace) -> None:
     for name, size in vars(args).items():
         flag = "--" + name.replace("_", "-")
         if flag in LIMITS and size is not None:
             require_at_most(flag, size)
+    if args.action != "sft":
+        require_expression("--format", args.format)
+    if args.action == "grpo":
+        require_at_most("--batch times --group", args.batch * args.group)
+    if args.action == "distill":
+        require_expression("--stop", args.stop)
+        require(args.top_p <= 1, f"--top-p {args.top_p}: give at most 1")
+        require(args.samples == 1 or args.temperature != 0, "at --temperature 0, all --samples would be the same")
+        suffix = args.out.suffix.lower()
+        is_json = RECORD_FORMATS.get(suffix, "json") == "json" and suffix not in DECOMPRESSORS
+        require(is_json, f"--out {args.out} would hold JSON Lines: end its name with .jsonl")
+
+
+def check_inputs(args: argparse.Namespace, is_awaited: Callable[[Path | str], bool]) -> None:
+    """For `elt pipeline`. A path `is_awaited` if an earlier stage is to make it."""
+    problems = []
+    if args.action == "sft":
+        for path in args.data, args.val:
+            if path and not is_awaited(path):
+                Reader(args.prompt_field, args.response_field, args.encoding).pairs(path)
+    elif not is_awaited(args.data):
+        problems = problems_of(args)
+    from eltkit.finetune.ahead import check_ahead
+
+    check_ahead(args, problems, is_awaited)
+
+
+def run(args: argparse.Namespace) -> None:
+    check_arguments(args)
     args.work(args)

@@ -22,7 +22,7 @@ Table = list[dict[str, Any]]
 def solved(run: Run, problems: Sequence[Problem], reward: Reward, loops: int) -> np.ndarray:
     prompts = [prompt_tokens(run.tokenizer, problem.prompt) for problem in problems]
     responses = respond(run.model, prompts, reward.max_tokens, loops=loops, sampling=GREEDY, stop=run.tokenizer.bos_id)
-    return np.array([reward.mark(run.tokenizer, *pair).correct == 1 for pair in zip(problems, responses, strict=True)])
+    return np.array([mark.correct == 1 for mark in reward.marks(run.tokenizer, problems, responses)])
 
 
 def marks_by_loops(run: Run, problems: Sequence[Problem], reward: Reward) -> Marks:

@@ -6,7 +6,7 @@ BOS, which nothing may cross, so one row could not both teach a turn to end and 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from eltkit.errors import require
@@ -25,6 +25,18 @@ class Turn(NamedTuple):
     @property
     def line(self) -> str:
         return f"{self.role.capitalize()}: {self.text}\n"
+
+
+class ChatPrompt(str):
+    """A prompt that remembers its turns, for a model with a chat template of its own."""
+
+    turns: list[Turn]
+
+
+def messages_of(prompt: str) -> list[dict[str, str]]:
+    if isinstance(prompt, ChatPrompt):
+        return [{"role": turn.role, "content": turn.text} for turn in prompt.turns]
+    return [{"role": "user", "content": prompt}]
 
 
 def content_text(content: object, subject: str) -> str:
@@ -52,8 +64,10 @@ def read_turns(messages: list[Any], subject: str) -> list[Turn]:
     return [read_turn(message, f"{subject}, message {number}") for number, message in enumerate(messages, 1)]
 
 
-def chat_prompt(turns: Iterable[Turn]) -> str:
-    return "".join(turn.line for turn in turns) + CUE
+def chat_prompt(turns: list[Turn]) -> ChatPrompt:
+    prompt = ChatPrompt("".join(turn.line for turn in turns) + CUE)
+    prompt.turns = turns
+    return prompt
 
 
 def chat_pairs(turns: list[Turn]) -> Iterator[tuple[str, str]]:

@@ -104,11 +104,9 @@ class Reinforced(Tuner):
 
     def mark(self, numbers: Sequence[int], examples: Sequence[Example]) -> Tensor:
         """[3, prompts, group]: each rollout's reward, whether it is correct, and whether it has the format."""
+        problems = [self.problems[number] for number in numbers]
         try:
-            marks = [
-                self.reward.mark(self.base.tokenizer, self.problems[number], example.response)
-                for number, example in zip(numbers, examples, strict=True)
-            ]
+            marks = self.reward.marks(self.base.tokenizer, problems, [example.response for example in examples])
         except UserError as error:  # a fault in the user's verifier must not cost the steps so far
             self.save()
             raise UserError(f"{error}; once that is mended, {self.how_to_resume()}") from None

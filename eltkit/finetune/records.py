@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 from eltkit.errors import require
 from eltkit.finetune.chats import ASSISTANT, Turn, chat_pairs, chat_prompt, read_turns
+from eltkit.finetune.exams import with_first_test
 from eltkit.recordfiles import Record, read_records
 
 Pair = tuple[str, str]
 
 # Where the user names no field, a record's is the first of these that it has, in any case.
 PROMPT_FIELDS = "prompt", "instruction", "question", "problem"
-RESPONSE_FIELDS = "response", "completion", "output", "solution", "answer"
+MBPP_PROMPT_FIELDS = *PROMPT_FIELDS, "text"
+RESPONSE_FIELDS = "response", "completion", "output", "solution", "answer", "canonical_solution", "code"
 ANSWER_FIELDS = "answer", "response", "completion", "output", "solution"
 CHAT_FIELDS = "messages", "conversations", "conversation"
 # Alpaca and Dolly keep what an instruction is about in a field of its own.
@@ -71,7 +73,7 @@ def plain_prompt(record: Record, field: str, answer_field: str | None) -> str:
     if field.lower() in ("instruction", "question"):
         names = [name for name in present(record, SUBJECT_FIELDS) if name != answer_field]
         parts += [record.text(name, "--prompt-field") for name in names]
-    return "\n\n".join(part for part in parts if part.strip())
+    return with_first_test("\n\n".join(part for part in parts if part.strip()), record)
 
 
 def pairs_of(record: Record, prompt_field: str, field: str, option: str) -> Iterator[Pair]:
@@ -126,11 +128,12 @@ class Reader:
     encoding: str = "utf-8"
 
     def pairs(self, path: Path) -> list[Pair]:
-        return [pair for _, pair in self.examples(path, RESPONSE_FIELDS, "--response-field")]
+        examples = self.examples(path, RESPONSE_FIELDS, "--response-field")
+        return [(str(prompt), response) for _, (prompt, response) in examples]  # a conversation's turns are not kept
 
-    def problems(self, path: Path, answered: bool = True) -> list[Problem]:
+    def problems(self, path: Path, answered: bool = True, option: str = "--answer-field") -> list[Problem]:
         """Unless they are `answered`, a verifier judges, and a record needs only its prompt."""
-        examples = self.examples(path, ANSWER_FIELDS if answered else (), "--answer-field")
+        examples = self.examples(path, ANSWER_FIELDS if answered else (), option)
         return [Problem(record.place, *pair, record.fields) for record, pair in examples]
 
     def examples(self, path: Path, usual: Sequence[str], option: str) -> Iterator[tuple[Record, Pair]]:
@@ -151,7 +154,8 @@ class Reader:
 
     def pairs_in(self, record: Record, usual: Sequence[str], option: str) -> Iterator[Pair]:
         """With no `usual` fields, a response is not wanted."""
-        prompt_field = field_of(record, self.prompt_field, PROMPT_FIELDS)
+        prompt_fields = MBPP_PROMPT_FIELDS if "test_list" in record.fields else PROMPT_FIELDS
+        prompt_field = field_of(record, self.prompt_field, prompt_fields)
         for named, flag in (self.prompt_field, "--prompt-field"), (self.response_field, option):
             if named and named not in record.fields:
                 record.text(named, flag)  # refuses it, where a conversation might have stood in for it

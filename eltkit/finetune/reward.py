@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import importlib
 import math
 import re
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from eltkit.finetune.batches import response_text
-from eltkit.finetune.options import ANY_FORMAT, PENALTY, ROLLOUT_TOKENS
+from eltkit.finetune.options import ANY_FORMAT, PENALTY, PYTHON_VERIFIER, ROLLOUT_TOKENS, CodeLimits
+from eltkit.finetune.programs import PythonVerifier, python_verifier
 from eltkit.finetune.records import Problem
 from train_elt import Tokenizer, UserError, require
 
@@ -69,15 +72,9 @@ def excess_length(tokens: int, max_tokens: int) -> float:
 class Reward:
     max_tokens: int = ROLLOUT_TOKENS  # of a response, with the token that ends it
     format: str = ANY_FORMAT  # a regular expression for the whole response; its first group, if any, is the answer
-    verifier: Verifier | None = None
+    verifier: Verifier | PythonVerifier | None = None
     length_penalty: float = PENALTY
     repetition_penalty: float = PENALTY
-
-    def __post_init__(self) -> None:
-        try:
-            re.compile(self.format)
-        except re.error as error:
-            raise UserError(f"--format {self.format!r} is no regular expression: {error}") from None
 
     def answer_in(self, text: str) -> str | None:
         """None if the text does not have the format."""
@@ -89,20 +86,35 @@ class Reward:
         worked = [self.answer_in(answer) for answer in answers if as_number(answer) is None]
         return {final_value(text) for text in (*answers, *worked) if text}
 
+    def correctness(self, problem: Problem, text: str, *other_answers: str) -> float | None:
+        """Of a whole response. None if it does not have the format."""
+        given = self.answer_in(text)
+        if given is None:
+            return None
+        if isinstance(self.verifier, PythonVerifier):
+            code = given if re.compile(self.format).groups else text  # not stripped, as it may open with an indent
+            return float(self.verifier.passes(code, problem))
+        if self.verifier:
+            return verdict(self.verifier, text.strip(), problem)
+        return float(final_value(given) in self.right_values(problem.answer, *other_answers))
+
+    def map(self, judge: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
+        """Programs are judged several at once. A user's function may not be ready for threads."""
+        each = self.verifier.threads.map if isinstance(self.verifier, PythonVerifier) else map
+        return list(each(judge, *columns))
+
+    def marks(self, tokenizer: Tokenizer, problems: Iterable[Problem], responses: Iterable[list[int]]) -> list[Mark]:
+        return self.map(functools.partial(self.mark, tokenizer), problems, responses)
+
     def mark(self, tokenizer: Tokenizer, problem: Problem, response: Sequence[int]) -> Mark:
         """A response that was cut off at the limit is never well formatted."""
-        text = response_text(tokenizer, problem.prompt, response).strip()
-        ended = response[-1] == tokenizer.bos_id
-        given = self.answer_in(text) if ended else None
-        if given is None:
-            correct = 0.0
-        elif self.verifier:
-            correct = verdict(self.verifier, text, problem)
-        else:
-            right = self.right_values(problem.answer, spaced_as_coded(tokenizer, problem.answer))
-            correct = float(final_value(given) in right)
+        judged = None
+        if response[-1] == tokenizer.bos_id:
+            text = response_text(tokenizer, problem.prompt, response)
+            judged = self.correctness(problem, text, spaced_as_coded(tokenizer, problem.answer))
+        correct = judged or 0.0
         too_long = self.length_penalty * excess_length(len(response), self.max_tokens)
-        return Mark(correct - too_long - self.repetition_penalty * repetition(response), correct, given is not None)
+        return Mark(correct - too_long - self.repetition_penalty * repetition(response), correct, judged is not None)
 
     def settings(self) -> dict[str, Any]:
         """As JSON. A verifier is known by its name alone, so that one that failed can be mended and the run resumed."""
@@ -135,7 +147,7 @@ def room_for_answers(tokenizer: Tokenizer, problems: Iterable[Problem]) -> int:
 def load_verifier(spec: str) -> Verifier:
     """The function that FILE.py:NAME or MODULE:NAME names."""
     source, _, name = spec.rpartition(":")
-    require(source and name, f"--verifier {spec}: give FILE.py:FUNCTION or MODULE:FUNCTION")
+    require(source and name, f"--verifier {spec}: give FILE.py:FUNCTION, MODULE:FUNCTION or {PYTHON_VERIFIER}")
     is_file = source.endswith(".py")
     require(not is_file or Path(source).is_file(), f"--verifier {spec}: {source} does not exist")
     sys.path.append(str((Path(source).parent if is_file else Path()).resolve()))  # for the modules beside it
@@ -145,3 +157,14 @@ def load_verifier(spec: str) -> Verifier:
         raise UserError(f"--verifier {spec} cannot be loaded: {failure(error)}") from None
     require(callable(names.get(name)), f"--verifier {spec}: {source} defines no function {name}")
     return names[name]
+
+
+@contextlib.contextmanager
+def open_verifier(
+    spec: str | None, problems: Iterable[Problem], limits: CodeLimits
+) -> Iterator[Verifier | PythonVerifier | None]:
+    if spec == PYTHON_VERIFIER:
+        with python_verifier(problems, limits) as verifier:
+            yield verifier
+    else:
+        yield load_verifier(spec) if spec else None

@@ -58,12 +58,16 @@ def pretraining_rates(run: Run) -> dict[str, float]:
     return stored_options(run.folder).get("pretraining_rates") or {name: getattr(run.cfg, name) for name in RATES}
 
 
-def tuning_config(base: Run, lr_scale: float, knobs: Mapping[str, str], settable: set[str], **fields: Any) -> Config:
-    """The starting run's settings, under the defaults of fine-tuning, under `fields`, under the user's knobs."""
-    require(base.tokenizer.bos_id >= 0, f"the tokenizer of {base.folder} has no BOS token to end a response with")
+def require_settable(knobs: Mapping[str, str], settable: set[str]) -> None:
     choices = ", ".join(sorted(settable)).upper()
     for name in knobs:
         require(name.lower() in settable, f"{name} cannot be set in this fine-tuning; these can: {choices}")
+
+
+def tuning_config(base: Run, lr_scale: float, knobs: Mapping[str, str], settable: set[str], **fields: Any) -> Config:
+    """The starting run's settings, under the defaults of fine-tuning, under `fields`, under the user's knobs."""
+    require(base.tokenizer.bos_id >= 0, f"the tokenizer of {base.folder} has no BOS token to end a response with")
+    require_settable(knobs, settable)
     rates: dict[str, Any] = {name: rate * lr_scale for name, rate in pretraining_rates(base).items()}
     cfg = dataclasses.replace(base.cfg, **(DEFAULTS | rates | fields | base.script.given_knobs(knobs)))
     base.script.check_config(cfg)
