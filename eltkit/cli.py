@@ -31,7 +31,8 @@ COMMANDS = {
     "score": Command("score.command", "a Hugging Face model's bits per byte, alone and with our mixer"),
     "sample": Command("commands.sample", "generate text at any depth"),
     "export": Command("export", "write a Hugging Face folder, or a GGUF file for llama.cpp"),
-    "finetune": Command("finetune", "supervised fine-tuning and GRPO"),
+    "finetune": Command("finetune", "supervised fine-tuning, GRPO, and data from a teacher"),
+    "pipeline": Command("pipeline", "run a file of such commands as stages that resume"),
     "bench": Command("bench", "the benchmarks behind the docs' figures"),
 }
 BENCHMARKS = {
@@ -45,7 +46,6 @@ BENCHMARKS = {
     "memory": Command("bench.memory", "the peak memory of each phase of a run"),
     "ablate": Command("bench.ablate", "ablations at equal wall clock, with paired seeds"),
     "sample": Command("bench.sample", "decoding speed, with and without the cache"),
-    "arithmetic": Command("bench.arithmetic", "fine-tuning and GRPO on generated arithmetic"),
     "survive": Command("bench.survive", "kills, signals and dead ranks against an undisturbed run"),
     "gpu": Command("bench.gpu", "every phase at the challenge's shape, with a JSON report"),
     "rehearse": Command("bench.rehearse", "the same with no GPU: launches, bytes, FLOPs and a projected evaluation"),

@@ -2,7 +2,6 @@ import dataclasses
 import io
 import json
 import math
-import random
 import signal
 import statistics
 import sys
@@ -20,7 +19,7 @@ from eltkit.cli import dispatch
 from eltkit.finetune.batches import Example, draw
 from eltkit.finetune.grpo import Reinforced, Rollouts, advantages, grpo_terms
 from eltkit.finetune.reward import Problem, Reward, load_verifier, verdict
-from eltkit.finetune.settings import DEFAULTS, tuning_config
+from eltkit.finetune.settings import tuning_config
 from eltkit.finetune.sft import SFT_SETTABLE, Supervised, encode_pairs
 from eltkit.runs import open_run
 from eltkit.sample import GREEDY, complete
@@ -407,7 +406,7 @@ def test_grpo_learns_from_a_users_verifier_and_resumes_once_it_is_mended(tuned, 
     assert open_run(tmp_path / "out").cfg.matrix_lr == 0.5 * open_run(tiny_run).cfg.matrix_lr
 
 
-# ---- Accuracy, and the demonstration ----
+# ---- Accuracy ----
 
 
 def test_accuracy_table():
@@ -438,27 +437,3 @@ def test_a_model_that_recites_gsm8k_solves_it(base, tmp_path, capsys, monkeypatc
     path = write_lines(tmp_path / "test.jsonl", [{"question": "How many?", "answer": a} for a in (worked, "1000")])
     assert finetune("eval", base.folder, path, "--json", *options) == 0
     assert {json.loads(line)["accuracy"] for line in capsys.readouterr().out.splitlines()} == {1}
-
-
-def test_arithmetic_problems_are_right_and_distinct(monkeypatch):
-    arithmetic = pytest.importorskip("eltkit.bench.arithmetic")
-    monkeypatch.setattr(arithmetic, "HIGH", 29)  # so few problems that some are drawn twice
-    source = arithmetic.distinct_problems(random.Random(0))
-    problems = [next(source) for _ in range(1000)]
-    assert len({problem.prompt for problem in problems}) == 1000
-    for prompt, response, answer in problems:
-        totals = np.cumsum([int(number) for number in prompt.removesuffix("=").split("+")])
-        assert (response, answer) == ("{},{},{}".format(*totals[1:]), totals[-1])
-
-
-def test_the_demonstration_runs(tmp_path, monkeypatch):
-    arithmetic = pytest.importorskip("eltkit.bench.arithmetic")
-    monkeypatch.setattr(arithmetic, "BASE", arithmetic.BASE + "MODEL_DIM=16 NUM_HEADS=1 NUM_KV_HEADS=1")
-    monkeypatch.setitem(DEFAULTS, "calibration_tokens", 128)
-    sizes = "--pretraining-steps=2 --sft-examples=8 --sft-steps=2 --grpo-steps=2 --grpo-batch=2 --test-problems=5"
-    words = ["bench", "arithmetic", f"--out={tmp_path}", *sizes.split()]
-    assert dispatch(words) == 0
-    table = json.loads((tmp_path / "accuracy.json").read_text())
-    assert [(row["model"], row["loops"]) for row in table] == [(m, n) for m in ("sft", "grpo") for n in (1, 2, 3, 4)]
-    assert dispatch([*words, "--seed=1"]) == 1
-    assert dispatch([*words, f"--out={tmp_path / 'more than there are'}", "--test-problems=3000000"]) == 1
