@@ -74,6 +74,13 @@ def write_lines(path, records):
         ("```python\n    return x // 2\n```", True),
         ("    return x // 2\nif __name__ == '__main__':\n    print(half(int(input())))", True),
         ("    return 0\ndef double(x): return 0", False),  # the tests keep the prompt's own helper
+        (" def half(x):\n    return x // double(1)", True),
+        ("    def half(x):\n        return x // double(1)", True),
+        ("    return x // 2\n```\nThat halves it.", True),
+        ("    return x // 2\n```\n", True),
+        (" ```python\n    return x // 2\n```", True),
+        ("```\nhalf = x // 2\nreturn half\n```", True),
+        ("```\ndef double(x): return 2 * x\n```\nis given, so\n```\ndef half(x): return x // 2\n```", True),
         ("I cannot.", False),
         ("", False),
         ("\0", False),
@@ -81,6 +88,35 @@ def write_lines(path, records):
 )
 def test_humaneval(passes, response, right):
     assert passes(response, **HUMANEVAL) == right
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        "Here: ```python\ndef add(a, b):\n    return a + b\n```\nDone.",
+        "```python\r\ndef add(a, b):\r\n    return a + b```",
+        "```python\ndef add(a, b): return a + b",
+        "```sh\npip list\n```\n```\nimport operator\n```\nThen\n```\nadd = operator.add\n```\n```\nimport absent\n```",
+        'def add(a, b):\n    """\n    ```\n    add(1, 2)\n    ```\n    """\n    return a + b',
+    ],
+)
+def test_code_is_found_among_prose(passes, response):
+    assert passes(response, **MBPP)
+    assert not passes(response.replace("a + b", "a - b").replace("operator.add", "operator.sub"), **MBPP)
+
+
+def test_a_formats_group_keeps_its_first_indent(verifier):
+    problem = Problem("", HUMANEVAL["prompt"], "", HUMANEVAL)
+    verifier.exams = exams_of([problem])
+    assert Reward(verifier=verifier, format="(.*)END").correctness(problem, "    y = x // 2\n    return y\nEND") == 1
+
+
+def test_the_tests_import_what_they_count_on_a_solution_for(passes):
+    test = "def check(f):\n    assert math.isclose(f(1), 0.5)"
+    assert passes("    return x / 2", **HUMANEVAL | {"test": test})
+    task = {"test_list": ["assert f() == Counter('a')"], "code": "from collections import Counter\ndef f(): ..."}
+    assert passes("def f(): return {'a': 1}", **task)
+    assert not passes("def f(): return 0\ndef Counter(x): return 0", **task)
 
 
 def test_mbpp_needs_every_test(passes):
@@ -110,6 +146,10 @@ def test_plain_data_crosses_unchanged(passes, value):
         ("def f():\n yield 1\n yield 2", "assert list(f()) == [1, 2] and next(f()) == 1"),
         ("import re\ndef f(s): return re.match('a', s)", "assert f('a') and f('ab').group() == 'a' and not f('b')"),
         ("def f(): return {}[1]", "try:\n f()\n assert False\nexcept LookupError: pass"),
+        ("def f(): b'\\xff'.decode()", "try:\n f()\n assert False\nexcept ValueError: pass"),
+        ("def f(d): return d.keys(), d.items()", "assert f({1: 2}) == ({1}, {(1, 2)})"),
+        ("class P:\n def __repr__(self): return 'P'", "assert repr(P()) == 'P'"),
+        ("def f(): return 1", "def test_f(): unittest.TestCase().assertEqual(f(), 1)\ntest_f()"),
         ("def f(): return 0.1 + 0.2", "assert math.isclose(f(), 0.3)"),
         ("class N: left = None\ndef f(n): return n.left.v", "n = N(); n.left = N(); n.left.v = 3; assert f(n) == 3"),
         ("def f():\n print('x' * 10**7)\n return 1", "assert f() == 1"),
@@ -254,6 +294,8 @@ def test_without_a_sandbox_nothing_runs(complaint, tiny_run, tmp_path, monkeypat
         ({"test_list": "assert f()"}, "must be a list"),
         ({"test_list": ["assert f("]}, "no Python"),
         ({"test_list": ["f() == 1"]}, "assert nothing"),
+        ({"test_list": ["def test_f():\n assert f() == 1"]}, "functions that they never call"),
+        ({"test": "def check(f): f(1)", "entry_point": "f"}, "assert nothing"),
         ({"test_list": ["assert sum([1]) == 1"]}, "use nothing of a response"),
         ({"test_list": ["import numpy", "assert f()"]}, "imports numpy"),
     ],
@@ -276,6 +318,11 @@ def test_mbpps_prompt_shows_one_test_also_from_a_csv_file(tmp_path):
         [problem] = Reader().problems(path, answered=False)
         assert (problem.prompt, exam_of(Record("", problem.record))) == (prompt, exam_of(Record("", MBPP)))
     assert Reader().pairs(tmp_path / "mbpp.jsonl") == [(prompt, MBPP["code"])]
+
+
+def test_a_list_as_datasets_writes_it_in_a_csv_file():
+    exam = exam_of(Record("", {"test_list": """['assert f(1, 2)'\n "assert f('a')" 'assert f("\\'")']"""}))
+    assert exam.tests.split("\n")[1:] == ["assert f(1, 2)", "assert f('a')", 'assert f("\'")']
 
 
 def test_rewards_keep_their_order_and_a_first_indent(verifier, tiny_run):

@@ -1,4 +1,4 @@
-"""A record's tests, in the forms of HumanEval and MBPP, and the program that a response to it stands for."""
+"""A record's tests, in the forms of HumanEval and MBPP."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 from eltkit.errors import require, user_error
 from eltkit.recordfiles import Record, value_text
 
-FENCED = re.compile(r"^([ \t]*)```[^\n`]*\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
 DEFINITION = re.compile(r"^\s*(def|class) ", re.MULTILINE)
+QUOTED = re.compile(r"'(?:\\.|[^'\\])*'" + r'|"(?:\\.|[^"\\])*"')
 UNREADABLE = SyntaxError, ValueError, RecursionError, MemoryError  # all that Python's parser raises
 
 
 class Exam(NamedTuple):
-    preamble: str  # HumanEval's prompt, if it is a whole program: the tests may use its other functions
+    preamble: str  # imports, and HumanEval's prompt if it is a whole program: the tests may use its other functions
     names: list[str]  # all that the tests take from the response
     tests: str
 
@@ -43,12 +43,13 @@ def text_of(record: Record, field: str) -> str:
 
 
 def lines_of(record: Record, field: str) -> list[str]:
-    """A field that lists statements. A CSV file holds the list as text."""
+    """A field that lists statements. A CSV file holds the list as text, and `datasets` leaves out its commas."""
     subject = f"{record.place}: field {field!r}"
     lines: Any = record.fields.get(field) or []
     if isinstance(lines, str):
+        spelt = QUOTED.sub(r"\g<0>,", lines) if "," not in QUOTED.sub("", lines) else lines
         try:
-            lines = ast.literal_eval(parse(lines).body[0].value)  # type: ignore[attr-defined]
+            lines = ast.literal_eval(parse(spelt).body[0].value)  # type: ignore[attr-defined]
         except (*UNREADABLE, TypeError, AttributeError, IndexError):
             lines = None
     require(isinstance(lines, list), f"{subject} must be a list of statements")
@@ -79,6 +80,25 @@ def defined_in(tree: ast.Module | None) -> set[str]:
     return {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)} if tree else set()
 
 
+def is_assertion(node: ast.AST) -> bool:
+    return (
+        isinstance(node, ast.Assert | ast.Raise) or isinstance(node, ast.Attribute) and node.attr.startswith("assert")
+    )
+
+
+def require_assertion(tree: ast.Module, place: str) -> None:
+    """Tests that only define functions, as for pytest, would pass every response."""
+    uncalled = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    reached = [node for node in tree.body if not isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    for statement in reached:
+        for node in ast.walk(statement):
+            if is_assertion(node):
+                return
+            if isinstance(node, ast.Name) and node.id in uncalled:
+                reached.append(uncalled.pop(node.id))
+    raise user_error(f"{place}: its tests assert nothing, or only in functions that they never call")
+
+
 def undefined_names(tree: ast.Module) -> set[str]:
     """The names that some code uses and never sets, built-in ones among them."""
     top = symtable.symtable(ast.unparse(tree), "tests", "exec")
@@ -90,35 +110,43 @@ def undefined_names(tree: ast.Module) -> set[str]:
     return used - {symbol.get_name() for symbol in top.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
 
 
-def modules_among(names: set[str], tree: ast.Module) -> set[str]:
+def missing_imports(tree: ast.Module, solution: ast.Module | None = None) -> dict[str, str]:
+    """By name, the imports that tests count on a solution for: the standard modules, and what the record's has."""
     owners = (node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute))
-    return names & sys.stdlib_module_names & {owner.id for owner in owners if isinstance(owner, ast.Name)}
+    modules = sys.stdlib_module_names & {owner.id for owner in owners if isinstance(owner, ast.Name)}
+    imports = {module: f"import {module}" for module in modules}
+    for node in solution.body if solution else []:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            imports |= {alias.asname or alias.name: ast.unparse(node) for alias in node.names}
+    return {name: imports[name] for name in sorted(undefined_names(tree) & imports.keys())}
 
 
 def mbpp_exam(record: Record) -> Exam:
-    """The response defines what the tests leave undefined, but never a module or a built-in that they rely on."""
+    """The response defines what the tests leave undefined, but never an import or a built-in that they rely on."""
     statements = [*lines_of(record, "test_imports"), text_of(record, "test_setup_code"), *lines_of(record, "test_list")]
     tests = "\n".join(statements)
     tree = checked_tree(tests, record.place)
-    require(any(isinstance(node, ast.Assert) for node in ast.walk(tree)), f"{record.place}: its tests assert nothing")
-    undefined = undefined_names(tree)
-    modules = modules_among(undefined, tree)
-    asked_for = defined_in(tree_or_nothing(text_of(record, "code"))) | {text_of(record, "entry_point")}
-    names = undefined - modules - (vars(builtins).keys() - asked_for)
+    require_assertion(tree, record.place)
+    solution = tree_or_nothing(text_of(record, "code"))
+    imports = missing_imports(tree, solution)
+    asked_for = defined_in(solution) | {text_of(record, "entry_point")}
+    names = undefined_names(tree) - ({*imports, *vars(builtins)} - asked_for)
     require(names, f"{record.place}: its tests use nothing of a response: name its function in 'entry_point'")
-    imports = "".join(f"import {module}\n" for module in sorted(modules))
-    return Exam(imports, sorted(names), tests)
+    preamble = "\n".join(imports.values())
+    checked_tree(preamble, record.place)
+    return Exam(preamble, sorted(names), tests)
 
 
 def humaneval_exam(record: Record) -> Exam:
     name = text_of(record, "entry_point").strip()
-    tests = text_of(record, "test")
     require(name.isidentifier(), f"{record.place}: field 'entry_point' must be the name of a function")
+    tests = f"{text_of(record, 'test')}\ncheck({name})"
     require("check" in defined_in(checked_tree(tests, record.place)), f"{record.place}: its 'test' defines no `check`")
-    opening = opening_of(record)
+    opening = opening_of(record.fields)
     preamble = opening if name in defined_in(tree_or_nothing(opening)) else ""
-    checked_tree(preamble, record.place)
-    return Exam(preamble, [name], f"{tests}\ncheck({name})")
+    whole = checked_tree(f"{preamble}\n{tests}", record.place)
+    require_assertion(whole, record.place)
+    return Exam("\n".join([preamble, *missing_imports(whole).values()]), [name], tests)
 
 
 def exam_of(record: Record) -> Exam:
@@ -136,21 +164,7 @@ def with_first_test(prompt: str, record: Record) -> str:
     return f"{prompt}\n{tests[0]}\n" if tests and not shows_a_test else prompt
 
 
-def opening_of(record: Record) -> str:
+def opening_of(fields: dict[str, Any]) -> str:
     """The code that a response may go on from."""
-    prompt = record.fields.get("prompt")
+    prompt = fields.get("prompt")
     return prompt if isinstance(prompt, str) and DEFINITION.search(prompt) else ""
-
-
-def code_in(response: str) -> str:
-    """The first fenced block that defines something, or the first of any kind, or else all of it."""
-    blocks = [re.sub(f"(?m)^{indent}", "", block) for indent, block in FENCED.findall(response)]
-    return next(filter(DEFINITION.search, blocks), blocks[0] if blocks else response)
-
-
-def programs_of(record: Record, response: str) -> list[str]:
-    """The ways to read a response, of which the first that compiles is run: after the prompt's code, and alone."""
-    code = code_in(response)
-    opening = opening_of(record)
-    continued = [opening + code, f"{opening}\n{code}"] if opening else []
-    return [*continued, code.strip()]

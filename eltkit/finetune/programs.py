@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from eltkit.errors import require
-from eltkit.finetune.exams import Exam, exam_of, programs_of
+from eltkit.finetune.exams import Exam, exam_of, opening_of
+from eltkit.finetune.listings import programs_of
 from eltkit.finetune.options import MOST_USUAL_JOBS, CodeLimits
 from eltkit.finetune.records import Problem
 from eltkit.finetune.sandbox import Sandbox
@@ -46,8 +47,9 @@ class PythonVerifier:
             self.idle.put(sandbox)
 
     def passes(self, response: str, problem: Problem) -> bool:
-        programs = programs_of(Record(problem.place, problem.record), response)
-        verdict = self.verdict(json.dumps({"programs": programs, **self.exams[id(problem.record)]._asdict()}))
+        exam = self.exams[id(problem.record)]
+        programs = programs_of(opening_of(problem.record), response, exam.names)
+        verdict = self.verdict(json.dumps({"programs": programs, **exam._asdict()}))
         require(verdict in ("passed", "failed"), f"{problem.place}: its tests can judge no response, as {verdict}")
         return verdict == "passed"
 

@@ -92,8 +92,8 @@ class Reward:
         if given is None:
             return None
         if isinstance(self.verifier, PythonVerifier):
-            code = given if re.compile(self.format).groups else text  # not stripped, as it may open with an indent
-            return float(self.verifier.passes(code, problem))
+            indent = text.removesuffix(text.lstrip()) if text.lstrip().startswith(given) else ""
+            return float(self.verifier.passes(indent + given, problem))
         if self.verifier:
             return verdict(self.verifier, text.strip(), problem)
         return float(final_value(given) in self.right_values(problem.answer, *other_answers))

@@ -11,11 +11,13 @@ from typing import Any
 from eltkit.finetune.sandboxed.values import decode, encode
 
 MOST_MESSAGE_BYTES = 16 * 2**20
-# The errors that may cross. StopIteration would end a test's `all(map(...))` early, as a success.
+# These cross as their base class. StopIteration would end a test's `all(map(...))` early, as a success, and the others
+# cannot be built from a message.
+HELD_BACK = StopIteration, UnicodeDecodeError, UnicodeEncodeError, UnicodeTranslateError
 ERRORS = {
     name: kind
     for name, kind in vars(builtins).items()
-    if isinstance(kind, type) and issubclass(kind, Exception) and kind is not StopIteration
+    if isinstance(kind, type) and issubclass(kind, Exception) and kind not in HELD_BACK
 }
 # Such as `startswith` and `issubset`, by which an object could approve of itself.
 PREDICATES = {name for name in (*dir(str), *dir(set), *dir(float)) if name.startswith("is") or name.endswith("with")}
@@ -70,6 +72,9 @@ class Remote:
 
     def __str__(self) -> str:
         return self._link.ask("str", self)
+
+    def __repr__(self) -> str:
+        return self._link.ask("repr", self)
 
     def __iter__(self) -> Iterator[Any]:
         return self._link.ask("iter", self)

@@ -45,7 +45,7 @@ def take_one(iterator: Any) -> list[Any]:
 def respond(limits: Limits, incoming: int, outgoing: int) -> None:
     limits.impose(incoming, outgoing)
     random.seed(0)  # a verdict is repeatable, as a resumed run needs
-    operations: list[Callable[..., Any]] = [load, call, getattr, setattr, bool, len, str, iter, take_one]
+    operations: list[Callable[..., Any]] = [load, call, getattr, setattr, bool, len, str, repr, iter, take_one]
     operations += [operator.getitem, operator.setitem]
     Link(incoming, outgoing, {operation.__name__: operation for operation in operations}).listen()
 

@@ -39,6 +39,8 @@ KINDS = [
     Kind(OrderedDict, OrderedDict.items, OrderedDict),
     mapping(Counter),
     mapping(dict),
+    Kind(type({}.keys()), iter, lambda keys: dict.fromkeys(keys).keys()),
+    Kind(type({}.items()), iter, lambda items: dict(items).items()),
     spelt(int, hex, lambda text: int(text, 16)),  # Python refuses to read a long number in decimal
     spelt(Decimal, str, Decimal),
     spelt(datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
