@@ -15,6 +15,7 @@ import pytest
 pytest.importorskip("tomllib" if sys.version_info >= (3, 11) else "tomli")
 
 from eltkit.cli import dispatch
+from eltkit.pipeline.plan import read_stages
 
 ROOT = Path(__file__).parents[1]
 FIRST_WORD = """
@@ -87,6 +88,56 @@ def test_a_failure_stops_it_and_the_same_command_goes_on(folder, capfd):
     assert stages_run(folder, capfd) == ["two", "show"]
 
 
+@pytest.mark.parametrize(
+    "last, edited",
+    [
+        ("python = 'show.py show.py notes'", "notes/a.txt"),
+        ("python = 'show.py show.py notes=notes/a.txt'", "notes/a.txt"),
+        ("python = 'show.py show.py notes.judge:check'", "notes/judge.py"),
+        ("python = 'show.py show.py {show},{two}/word'", "my text.txt"),
+    ],
+)
+def test_an_input_counts_however_it_is_named(last, edited, folder, capfd):
+    (folder / "p.toml").write_text(f"{STAGES}[last]\n{last}")
+    (folder / "notes").mkdir()
+    (folder / edited).write_text("red")
+    assert pipeline(folder) == 0
+    capfd.readouterr()
+    (folder / edited).write_text("big")
+    assert stages_run(folder, capfd)[-1:] == ["last"]
+
+
+@pytest.mark.parametrize(
+    "command, inputs",
+    [
+        ("score gpt2 --data {one} --cache kept", ["{one}"]),
+        ("report {one} --tensorboard {last}", ["{one}"]),
+        ("sweep tiny --vary TOKENIZER_PATH show.py --arm a SCRIPT=p.toml --out {last}", ["show.py", "p.toml"]),
+    ],
+)
+def test_the_inputs_of_a_command(command, inputs, folder, monkeypatch):
+    for package in "transformers", "scipy", "tqdm":
+        pytest.importorskip(package)
+    monkeypatch.chdir(folder)
+    stages = read_stages(f"{STAGES}[last]\nelt = '{command}'".encode(), Path("p.toml"), folder / "out")
+    assert list(stages[-1].inputs()) == inputs
+
+
+def test_a_users_copy_of_a_stage_keeps_its_name(folder, capfd):
+    assert pipeline(folder) == 0
+    shutil.copytree(folder / "the out/one", folder / "the out/one.best")
+    (folder / "my text.txt").write_text("big")
+    assert pipeline(folder) == 0
+    assert (folder / "the out/one.best/word").read_text() == "red"
+
+
+def test_it_goes_on_when_nobody_reads_its_output(folder):
+    command = [sys.executable, "-m", "eltkit", "pipeline", folder / "p.toml", "--out", folder / "the out"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0 and "shown: red" in (folder / "the out/show.log").read_text()
+
+
 def test_a_dry_run_says_why_and_writes_nothing(folder, capfd):
     assert pipeline(folder, "--dry-run") == 0
     assert not (folder / "the out").exists()
@@ -104,6 +155,11 @@ def test_a_dry_run_says_why_and_writes_nothing(folder, capfd):
         ("python = 'show.py'\nsteps = 3", "steps is none of its keys"),
         ("python = 'show.py \"a'", "No closing quotation"),
         ("python = 'show.py {later}'", "{later} names no stage above"),
+        ("python = 'show.py {last}.txt'", "{last}.txt lies beside"),
+        ("python = 'show.py \"#\" \\| > {last}/a'", "holds >, and cannot have"),
+        ("python = '''show.py\n # --fast\n'''", "holds #, and cannot have comments"),
+        ("elt = 'compress {one} show.py {one}/a.elz'", "output must be {last}"),
+        ("elt = 'record tiny'", "give it --out {last}"),
         ("python = 'absent.py'", "absent.py does not exist"),
         ("python = '\"my text.txt\"'", "no Python script"),
         ("python = 'show.py'\ninputs = ['absent']", "absent does not exist"),

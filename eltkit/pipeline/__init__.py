@@ -16,7 +16,7 @@ from pathlib import Path
 from eltkit.errors import user_error, user_error_class
 from eltkit.pipeline.ledger import Ledger, open_ledger
 from eltkit.pipeline.plan import read_stages
-from eltkit.pipeline.process import run_process
+from eltkit.pipeline.process import run_process, say, show
 from eltkit.pipeline.stages import Stage
 
 
@@ -60,10 +60,10 @@ def check_stages(stages: Sequence[Stage], file: Path) -> None:
 
 def run_stage(stage: Stage, ledger: Ledger, title: str) -> int:
     reason = ledger.reason_to_run(stage)
-    print(f"{title}: {reason or 'finished already'}", flush=True)
+    say(f"{title}: {reason or 'finished already'}")
     if not reason:
         if not ledger.entries[stage.name].files:  # what it printed is all that it made
-            print(stage.log.read_text("utf-8", "replace"), end="", flush=True)
+            show(stage.log.read_bytes())
         return 0
     started = time.monotonic()
     ledger.begin(stage)
@@ -72,7 +72,7 @@ def run_stage(stage: Stage, ledger: Ledger, title: str) -> int:
         print(f"error: [{stage.name}] ended with status {status}; the same command goes on from it", file=sys.stderr)
     else:
         ledger.finish(stage)
-        print(f"{title}: finished in {time.monotonic() - started:.1f} s", flush=True)
+        say(f"{title}: finished in {time.monotonic() - started:.1f} s")
     return status
 
 

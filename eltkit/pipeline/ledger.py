@@ -15,6 +15,7 @@ from pathlib import Path
 from eltkit.errors import require, user_error
 from eltkit.outputs import staged_file
 from eltkit.pipeline.digests import Digests, files_in
+from eltkit.pipeline.process import say
 from eltkit.pipeline.stages import Stage
 
 LEDGER = "pipeline.json"
@@ -88,11 +89,11 @@ class Ledger:
         old = next(path for path in names if not os.path.lexists(path) and not Path(f"{path}.log").exists())
         if stage.folder.is_file() or any(stage.folder.glob("*")):
             stage.folder.rename(old)
-            print(f"what it made before is now in {old}", flush=True)
+            say(f"what it made before is now in {old}")
         elif stage.folder.exists():
             stage.folder.rmdir()
-        for path in list(self.out.glob(f"{stage.name}.*")):  # its log, and whatever a command keeps beside its output
-            if path != self.path and not path.name.startswith(f"{stage.name}.old"):
+        for path in [stage.log, *self.out.glob(f"{stage.name}.elt-*")]:  # such as the progress of `distill`
+            if path.exists():
                 path.rename(f"{old}{path.name.removeprefix(stage.name)}")
 
     def begin(self, stage: Stage) -> None:
@@ -117,7 +118,7 @@ def open_ledger(ledger: Ledger) -> Iterator[Ledger]:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            print(f"waiting for another process that is working in {ledger.out}", flush=True)
+            say(f"waiting for another process that is working in {ledger.out}")
             fcntl.flock(file, fcntl.LOCK_EX)
         ledger.lock = file.fileno()
         ledger.read()

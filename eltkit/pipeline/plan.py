@@ -20,6 +20,8 @@ else:
 
 KINDS: dict[str, type[Stage]] = {"elt": EltStage, "train": TrainStage, "python": PythonStage}
 MOST_RANKS = 1024
+QUOTED = re.compile(r"""\\.|'[^']*'|"(\\.|[^"\\])*\"""", re.DOTALL)
+SHELL_SYNTAX = re.compile(r"#.*|[<|&;]+|[12&]?>.*")
 
 
 def read_tables(source: bytes, file: Path) -> dict[str, Any]:
@@ -36,10 +38,14 @@ def read_tables(source: bytes, file: Path) -> dict[str, Any]:
 
 def words_of(line: Any, key: str) -> list[str]:
     """As a shell would split them, with nothing expanded."""
-    require(isinstance(line, str) and line.strip(), f"{key} must be a command line, in quotes")
+    require(isinstance(line, str) and line.strip("\\ \t\n"), f"{key} must be a command line, in quotes")
     require("\0" not in line, f"{key} holds a NUL character")
+    line = line.replace("\\\n", "")
+    for word in QUOTED.sub("_", line).split():
+        problem = f"{key} holds {word}, and cannot have comments, pipes or redirection"
+        require(not SHELL_SYNTAX.fullmatch(word), f"{problem}. To mean it as text, quote it")
     try:
-        return shlex.split(line.replace("\\\n", ""))
+        return shlex.split(line)
     except ValueError as error:
         raise user_error(f"{key} cannot be split into words: {error}") from None
 

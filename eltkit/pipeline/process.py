@@ -26,12 +26,20 @@ def follow_parent() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
+def show(output: bytes) -> None:
+    with contextlib.suppress(OSError):  # a closed or full output must not end a pipeline
+        os.write(1, output)
+
+
+def say(line: str) -> None:
+    show(os.fsencode(line + "\n"))
+
+
 def copy_output(child: Any, log: Path) -> None:
     with log.open("ab", buffering=0) as file:
         while block := child.stdout.read1():
             file.write(block)
-            with contextlib.suppress(OSError):  # a closed or full output must not end a run
-                os.write(1, block)
+            show(block)
 
 
 def run_process(launch: Launch, log: Path, lock: int) -> int:

@@ -22,7 +22,17 @@ from eltkit.runs.script import chosen_script
 from eltkit.scripts import load_script
 
 NAME = r"[A-Za-z][A-Za-z0-9_-]*"
-REFERENCE = re.compile(rf"\{{(\{{{NAME}\}})\}}|\{{({NAME})\}}")  # {{word}} is the text {word}
+TEXT = rf"\{{(?P<text>\{{{NAME}\}})\}}"  # {{word}} is the text {word}
+REFERENCE = re.compile(rf"{TEXT}|\{{(?P<stage>{NAME})\}}(?P<within>[/\w.-][^{{]*)?")
+BETWEEN_PATHS = ",:; "
+
+
+def existing_paths(word: str) -> Iterator[Path]:
+    """What a word names if it is a path, NAME=PATH, FILE.py:FUNCTION or MODULE:FUNCTION. A mere / or . is none."""
+    source = word.rpartition(":")[0]
+    for text in word, word.partition("=")[2], source, source.replace(".", "/") + ".py":
+        if text.strip("./") and os.path.exists(text):
+            yield Path(text)
 
 
 class Stage:
@@ -38,32 +48,35 @@ class Stage:
         self.output = self.folder  # or the one place in it that the stage writes, where that is known
         self.log = out / f"{name}.log"
         self.command = [type(self).__name__, *words]  # as it was typed, so that the folders may move
-        self.words = [self.filled(word, earlier) for word in words]
+        self.inside = [path for word in [*words, *inputs] for path in self.referred_to(word, earlier)]
+        self.sources = [self.owner(path) for path in self.inside]
+        self.words = [self.filled(word) for word in words]
 
-        listed = [self.filled(path, earlier) for path in inputs]
-        named = [*map(Path, listed), *self.read_command()]
+        named = [*(Path(self.filled(path)) for path in inputs), *self.read_command()]
         self.outside = [path for path in named if not self.is_made_here(path)]
         for path in self.outside:
             require(path.exists(), f"{path} does not exist. If the stage is to write it, put it in {{{name}}}")
-        inside = [Path(word[word.index(str(out)) :]) for word in [*self.words, *listed] if str(out) in word]
-        self.inside = [path for path in inside if self.owner(path) in earlier]
-        self.sources = [self.owner(path) for path in self.inside]
         for path in self.inside:
             source = earlier[self.owner(path)]
             problem = f"it reads {self.label(path)}, and [{source.name}] writes {self.label(source.output)}"
             require(path.is_relative_to(source.output), problem)
 
-    def filled(self, word: str, earlier: Mapping[str, Stage]) -> str:
-        def folder(match: re.Match[str]) -> str:
-            text, name = match.groups()
-            problem = f"{match[0]} names no stage above this one. To mean it as text, double its braces"
-            require(text or name in earlier or name == self.name, problem)
-            return text or str(self.out / name)
+    def referred_to(self, word: str, earlier: Mapping[str, Stage]) -> Iterator[Path]:
+        """The paths in earlier stages' folders that a word names."""
+        for match in REFERENCE.finditer(word):
+            name = match["stage"]
+            within = match["within"] or "/"
+            problem = f"{{{name}}} names no stage above this one. To mean it as text, double its braces"
+            require(match["text"] or name in earlier or name == self.name, problem)
+            require(within.startswith("/"), f"{match[0]} lies beside a stage's folder: put it in {{{name}}}/")
+            if name in earlier:
+                yield self.out / name / within.lstrip("/").rstrip(BETWEEN_PATHS)
 
-        return REFERENCE.sub(folder, word)
+    def filled(self, word: str) -> str:
+        return REFERENCE.sub(lambda match: match["text"] or f"{self.out / match['stage']}{match['within'] or ''}", word)
 
     def is_made_here(self, path: Path | str) -> bool:
-        return Path(path).is_relative_to(self.out)
+        return self.owner(Path(path)) in (self.name, *self.sources)
 
     def owner(self, path: Path) -> str:
         """The name of the stage in whose folder a path lies, or ""."""
@@ -98,8 +111,7 @@ class PythonStage(Stage):
 
     def read_command(self) -> list[Path]:
         script, *arguments = self.words
-        values = (word.partition("=")[2] if word.startswith("-") else word for word in arguments)
-        return [Path(script), *map(Path, filter(os.path.isfile, values))]
+        return [Path(script), *(path for word in arguments for path in existing_paths(word))]
 
     def check(self) -> None:
         script = Path(self.words[0])
@@ -148,6 +160,10 @@ class TrainStage(Stage):
         return Launch(launch_command(self.script_path.absolute(), self.ranks), env)
 
 
+def flattened(value: Any) -> list[Any]:
+    return [item for part in value for item in flattened(part)] if isinstance(value, list) else [value]
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **{**options, "add_help": False})
@@ -165,7 +181,8 @@ class EltStage(Stage):
     CHOICES = [name for name in COMMANDS if name not in ("bench", "pipeline")]
     GO_ON_UNASKED = "sweep", "record"  # any other command that can go on has --resume
     # Arguments that may be paths, and may be something else, such as a name on the hub.
-    MAYBE_PATHS = "model", "teacher", "tokenizer", "verifier", "groups", "settings"
+    MAYBE_PATHS = "model", "teacher", "tokenizer", "verifier", "groups", "settings", "vary", "arm"
+    OUTPUTS = "tensorboard", "output", "out"  # the first that is given counts
     # With this kit first on the path, and not the folder of the pipeline's file, as `python -m` would have it.
     MAIN = "import sys; sys.path[0] = sys.argv.pop(1); from eltkit.cli import main; main()"
 
@@ -177,19 +194,21 @@ class EltStage(Stage):
         self.module.add_arguments(parser)
         self.args = parser.parse_args(words)
         self.goes_on = "resume" in self.args or command in self.GO_ON_UNASKED
-        self.output = getattr(self.args, "out", None) or self.folder
+        require(command != "record" or self.args.out, f"give it --out {{{self.name}}}")
+        self.output = next(filter(None, map(vars(self.args).get, self.OUTPUTS)), self.folder)
         require(self.output.is_relative_to(self.folder), f"its output must be {{{self.name}}}, or a path in it")
         return list(self.named_paths())
 
     def named_paths(self) -> Iterator[Path]:
         typed = {Path(text) for word in self.words for text in (word, word.partition("=")[2])}
         for name, value in vars(self.args).items():
-            for item in value if isinstance(value, list) else [value]:
+            if name in ("cache", "runs") and isinstance(value, Path):  # where it keeps its work, which is no input
+                continue
+            for item in flattened(value):
                 if name == "run" or isinstance(item, Path) and item in typed:
                     yield Path(item)
                 elif name in self.MAYBE_PATHS and item:
-                    spellings = item, item.partition("=")[2], item.rpartition(":")[0]  # NAME=PATH, FILE.py:FUNCTION
-                    yield from map(Path, filter(os.path.exists, spellings))
+                    yield from existing_paths(item)
 
     def check(self) -> None:
         if hasattr(self.module, "check_arguments"):
