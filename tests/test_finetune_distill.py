@@ -76,6 +76,15 @@ def test_only_new_responses_that_end_and_pass_are_kept(tiny_run, tmp_path, monke
     assert "2 kept; 1 repeated; 1 wrong; 1 not in the --format; 1 empty; 1 cut off" in capsys.readouterr().out
 
 
+def test_a_run_need_not_write_the_spacing_that_its_tokenizer_drops(tiny_run, tmp_path, monkeypatch):
+    tokenizer = open_run(tiny_run).tokenizer
+    monkeypatch.setattr(type(tokenizer), "decode", lambda *_: b"a b")
+    monkeypatch.setattr(RunTeacher, "answer", lambda *_: [Reply("a b", True)] * 2)
+    data = write_lines(tmp_path / "p.jsonl", [{"prompt": "1", "answer": "a\nb"}, {"prompt": "2", "answer": "a\nc"}])
+    assert distill(tiny_run, data, "--out", tmp_path / "out.jsonl") == 0
+    assert Reader().pairs(tmp_path / "out.jsonl") == [("1", "a b")]
+
+
 def test_a_stopped_distillation_goes_on_to_the_same_file(tiny_run, prompts, tmp_path, monkeypatch, capsys):
     words = tiny_run, prompts, "--unverified", "--samples", 3, "--batch", 4, "--max-tokens", 6, *THREE_CHARACTERS
     whole, broken, journal = (tmp_path / name for name in ("whole.jsonl", "broken.jsonl", "broken.jsonl.elt-progress"))

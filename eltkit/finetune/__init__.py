@@ -54,7 +54,7 @@ def add_judging(parser: argparse.ArgumentParser, max_tokens: int) -> Any:
     judge("--verifier", metavar="python|FILE.py:FUNCTION", help=verifiers)
     whole = "what a whole response must match; its first group is the answer (anything)"
     parser.add_argument("--format", default=ANY_FORMAT, metavar="REGEX", help=whole)
-    limit = f"in a response, with the token that ends it ({max_tokens}, or more if an answer needs it)"
+    limit = f"in a response, with its end ({max_tokens}; grpo and eval allow more if an answer needs it)"
     parser.add_argument("--max-tokens", type=at_least(1), metavar="N", help=limit)
     parser.set_defaults(usual_max_tokens=max_tokens)
     code = parser.add_argument_group("--verifier python")

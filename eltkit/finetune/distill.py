@@ -88,7 +88,7 @@ class Distillation:
             return EMPTY
         if len(problem.prompt) + len(reply.text) >= MOST_EXAMPLE_CHARS:
             return TOO_LONG
-        correct = self.reward.correctness(problem, reply.text)
+        correct = self.reward.correctness(problem, reply.text, self.teacher.spaced(problem.answer))
         if correct is None:
             return MISFORMATTED
         return KEPT if correct == 1 else WRONG

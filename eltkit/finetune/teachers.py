@@ -15,6 +15,7 @@ from eltkit.finetune.batches import respond, response_text
 from eltkit.finetune.chats import messages_of
 from eltkit.finetune.options import Lesson
 from eltkit.finetune.records import Problem
+from eltkit.finetune.reward import spaced_as_coded
 from eltkit.runs import Run, open_run
 from eltkit.runs.folder import MODEL, folder_of, is_run
 from eltkit.sample import Sampling, prompt_tokens
@@ -38,6 +39,9 @@ class Teacher(Protocol):
     weights: str  # their hash
 
     def answer(self, problems: Sequence[Problem], generator: torch.Generator, tick: Tick) -> list[Reply]: ...
+
+    def spaced(self, answer: str) -> str:
+        """A right answer, without any spacing that this teacher cannot write."""
 
 
 def up_to_stop(reply: Reply, lesson: Lesson) -> Reply:
@@ -69,6 +73,9 @@ class RunTeacher:
             for problem, tokens in zip(problems, responses, strict=True)
         ]
         return [up_to_stop(reply, lesson) for reply in replies]
+
+    def spaced(self, answer: str) -> str:
+        return spaced_as_coded(self.tokenizer, answer)
 
 
 def cache_name(model: Any) -> str:
@@ -186,6 +193,9 @@ class HubTeacher:
             advice = "if it lacks memory, lower --batch and add --resume"
             raise UserError(f"{self.name} fails on {problems[0].place}: {first_line(error)}; {advice}") from error
         return list(map(self.reply, prompts, responses))
+
+    def spaced(self, answer: str) -> str:
+        return answer
 
 
 def on_best_device(model: Any) -> Any:
