@@ -66,6 +66,7 @@ CASES = {
         | dict(canonical_pairs=True),
         edit={},
     ),
+    "boosts": Case("finished", dict(ngram_logits=True, overrun_step=0.25, eval_l=5), edit={}),
     "operations": Case("finished", SMALL, 200, MANY_OPERATIONS),
     "experts": Case("finished", SMALL, 12, TOP_EXPERTS, Way.CACHED),
     "running-mean": Case("finished", SMALL, 12, RUNNING_MEAN, Way.REREAD),

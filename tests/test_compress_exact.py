@@ -56,6 +56,7 @@ RECORDABLE = """
     F.embedding(x.long() % 5, W); W[x.int() % 5 - 5]; W[:, x.long() % 8]; W[x.long() % 5, x.long() % 8]; x[:, [3, 1]]
     x.gather(1, x.argmax(1, True)); W.index_select(1, x[0].long() % 8); F.one_hot(x.argmax(-1), 8)
     (x.long() * 36313 ^ x.long() << 3 | 5) % 97 // -3 >> 1 & 7; x.long() / 3; x.long().cumsum(-1)
+    x.scatter_add(-1, x[:, :5].long() % 8, x[:, 3:]); x.scatter_add(0, x.long() % 3, -x)
     x + torch.linspace(0, 1, 8); x * torch.arange(0.5, 4.5, 0.5); x * 1e4 ** (torch.arange(8) / -8)
 """
 ONLY_CALLED = """

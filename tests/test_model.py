@@ -181,6 +181,37 @@ def test_an_ngram_head_raises_the_token_that_it_found_and_does_nothing_without_o
     assert not gain[:4].any() and gain[4].argmax() == 3
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_ngram_logits_add_each_heads_gate_to_its_token_and_to_no_other(dtype):
+    plain = random_model(**PLAIN | dict(vocab_size=2000, ngram_heads=(1, 1, 1, 2)))
+    model = sibling(plain, ngram_logits=True)
+    plain.dtype = model.dtype = dtype
+    for heads in plain.ngrams, model.ngrams:  # so that every gate is the same
+        for parameter in heads.gate, heads.agreement, heads.fit:
+            parameter.zero_()
+        heads.bias.fill_(1)
+    model.ngrams.boost.copy_(torch.tensor([1.0, 0.5, 0.25, 2.0]))
+    tokens = torch.tensor([[5, 1999, 5, 257, 7, 5, 1999, 7, 5]])
+    gate = F.softplus(torch.tensor(1.0), 2) / 2
+    expected = torch.zeros(2000)
+    expected[1999] = 2 * gate * (1 + 0.25 + 2)  # the latest and third latest 5, and the pair 7 5
+    expected[257] = 2 * gate * 0.5
+    gain = logits(model, tokens)[0] - logits(plain, tokens)[0]
+    assert_close(gain[-1], expected, atol=0, rtol=0.02 if dtype == torch.bfloat16 else 1e-5)
+    assert not gain[:2].any()
+
+
+def test_passes_beyond_l_max_take_shrinking_steps_and_no_other_pass_changes():
+    plain, tokens = random_model(**PLAIN), text(2, 12)
+    model = sibling(plain, overrun_step=0.25)
+    context = model.context(tokens)
+    exits = model.exits(tokens, 4, context)
+    assert torch.equal(exits[1].x, plain.exits(tokens, 2, context)[1].x)
+    for earlier, later, step in (exits[1], exits[2], 1 / 4), (exits[2], exits[3], 1 / 16):
+        whole_step = plain.run(earlier, plain.core, 1, context).x - earlier.x
+        assert_close(later.x, earlier.x + step * whole_step)
+
+
 def test_logits_are_tied_and_capped():
     model, hidden = random_model(**PLAIN | dict(logit_softcap=0.5)), torch.randn(5, 16)
     assert_close(model.logits(hidden), 0.5 * torch.tanh(elt.norm(hidden) @ model.embed.weight.T / 0.5))
@@ -237,11 +268,12 @@ def test_layer_grain_weighs_what_each_layer_and_pass_added():
     assert_close(model(tokens), plain(tokens))
 
 
+TESTED_APART = "canonical_pairs", "ngram_logits"
 OTHER_VALUES = dict(
     leaky_slope=0.0, loop_start=0, loop_end=2, l_max=3, attn_window=5, short_window=2, short_layers=(), rope_dims=0,
     rope_base=10.0, mlp_only_layers=(1,), xsa_last_n=1, parallel_start=2, unet="gated", bigram_vocab_size=64,
     logit_softcap=1.0, ngram_heads=(1, 2), lane_start=1,
-) | {name: True for name, value in PLAIN.items() if value is False and name != "canonical_pairs"}  # fmt: skip
+) | {name: True for name, value in PLAIN.items() if value is False and name not in TESTED_APART}  # fmt: skip
 
 
 def test_each_knob_changes_the_output_compiled_or_not():

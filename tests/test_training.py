@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 
 import pytest
 import torch
@@ -136,6 +137,17 @@ def test_the_students_depth_is_uniform_below_the_teachers(knobs, depths, tmp_pat
     trainer = small_trainer(tmp_path, data, **knobs)
     drawn, counts = torch.tensor([trainer.plan(step, 0.5)[1] for step in range(600)]).unique(return_counts=True)
     assert drawn.tolist() == depths and counts.min() > 0.8 * 600 / len(depths)
+
+
+def test_steps_stop_early_or_go_without_a_student_as_often_as_asked(tmp_path, data):
+    trainer = small_trainer(tmp_path, data, L_MAX=4, SHALLOW_SHARE=0.4, ILSD_SHARE=0.25, ENABLE_LOOPING_AT=0.3)
+    plans = [trainer.drawn_plan(step, 0.5) for step in range(4000)]
+    counts = Counter((plan.loops, plan.depth > 0) for plan in plans)
+    shares = {kind: count / len(plans) for kind, count in counts.items()}
+    expected = {(1, False): 0.2, (2, False): 0.1, (3, False): 0.1, (4, False): 0.45, (4, True): 0.15}
+    assert shares == pytest.approx(expected, abs=0.02)
+    assert {plan[:2] for plan in plans} == {plan[:2] for plan in trainer.plans_to_compile()}
+    assert {trainer.drawn_plan(step, 0.2)[:2] for step in range(50)} == {(1, 0)}
 
 
 @pytest.mark.parametrize("rows, every", [(1, 8), (5, 2), (7, 3), (16, 8), (6, 1)])

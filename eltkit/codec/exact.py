@@ -186,5 +186,5 @@ def exact_twin(model: Model) -> tuple[Model, Origins]:
     with torch.inference_mode():
         for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
             origins.trust(ours.copy_(theirs))
-        twin.forbidden = model.forbidden
+        twin.forbidden = None if model.forbidden is None else model.forbidden.bool()
         return twin.requires_grad_(False).eval(), origins

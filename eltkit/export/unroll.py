@@ -59,6 +59,7 @@ def knobs_in_the_way(shape: Shape) -> list[str]:
         ("parallel_start", not 0 <= shape.parallel_start < shape.num_layers, "-1"),
         ("lane_start", not 0 < shape.lane_start < shape.num_layers, "0"),
         ("unet", shape.unet == "off", "off"),
+        ("overrun_step", shape.overrun_step == 1, "1"),
     ]
     return [f"{name.upper()}={show(getattr(shape, name))} (needs {value})" for name, holds, value in rules if not holds]
 

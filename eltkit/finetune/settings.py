@@ -24,7 +24,9 @@ DEFAULTS: dict[str, Any] = {
     # It has its whole window and loops from the start, and the student sees every row.
     "train_seq_schedule": "",
     "enable_looping_at": 0.0,
+    "shallow_share": 0.0,
     "ilsd_every": 1,
+    "ilsd_share": 1.0,
     "ilsd_weight": 1.0,
     # Nothing decays the weights, and momentum is short.
     "muon_wd": 0.0,

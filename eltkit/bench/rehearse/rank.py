@@ -95,7 +95,7 @@ class Rehearsal:
         meter = StepMeter(self.text, waits)
 
         def begin_step(learn: Function, trainer: Pretrainer, step: int, progress: float) -> Any:
-            meter.begin(step + 1, kind_of(trainer.plan(step, progress)))
+            meter.begin(step + 1, kind_of(trainer.drawn_plan(step, progress)))
             return learn(trainer, step, progress)
 
         with around(Pretrainer, "learn", begin_step), meter.open:

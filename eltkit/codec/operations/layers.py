@@ -113,6 +113,14 @@ def index_add(run: Run, x: Tensor, dim: int, index: Tensor, source: Tensor, alph
     return out
 
 
+@operation("scatter_add")
+def scatter_add(run: Run, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """Each element of x gets one sum, over all the sources, in which those bound for other places count as zeros."""
+    index, source = (part.movedim(dim, -1) for part in (index, source))
+    places = F.one_hot(index, x.size(dim)).to(x.dtype)
+    return x + (source[..., None, :] @ places)[..., 0, :].movedim(-1, dim)
+
+
 @operation("conv1d")
 def conv1d(
     run: Run,
