@@ -44,7 +44,7 @@ BENCHMARKS = {
     "gguf": Command("bench.gguf", "what llama.cpp's quantized weights and caches cost at each L"),
     "step": Command("bench.step", "the time of a training step, with and without ILSD"),
     "memory": Command("bench.memory", "the peak memory of each phase of a run"),
-    "ablate": Command("bench.ablate", "ablations at equal wall clock, with paired seeds"),
+    "ablate": Command("bench.ablate", "ablations at equal steps, with each arm's step timed apart"),
     "sample": Command("bench.sample", "decoding speed, with and without the cache"),
     "survive": Command("bench.survive", "kills, signals and dead ranks against an undisturbed run"),
     "gpu": Command("bench.gpu", "every phase at the challenge's shape, with a JSON report"),

@@ -14,7 +14,7 @@ pytest.importorskip("scipy")
 pytest.importorskip("joblib")
 
 import train_elt as elt
-from eltkit.bench import ablate, gpu
+from eltkit.bench import ablate, gpu, step
 from eltkit.bench.step import warm_trainer
 from eltkit.cli import dispatch
 from eltkit.runs import clean_environment
@@ -93,31 +93,45 @@ def test_every_arm_is_a_valid_and_different_setting_of_the_cpu_preset():
     def config(knobs):
         return elt.load_config(clean_environment({"PRESET": "cpu", "TTT_ENABLED": 0, **knobs}))
 
-    configs = [config(arm.knobs) for arm in ablate.ablations_of(config({}), 60).values()]
+    configs = [config(arm.knobs) for arm in ablate.ablations_of(config({})).values()]
     assert len(set(configs)) == len(configs)
     for cfg in configs:
         elt.check_config(cfg)
         assert elt.least_cap(elt.hollow_model(cfg)) < elt.model_cap(cfg)
 
 
-def test_effective_speed_up_is_the_time_that_a_gain_is_worth():
-    assert [ablate.effective_speed_up(2.0, 2.1, bpb) for bpb in (1.9, 2.0, 2.1)] == pytest.approx([2, 1, 0.5])
+def test_a_gain_is_worth_the_steps_in_which_the_base_would_make_it():
+    assert [ablate.steps_worth(2.0, 2.1, bpb) for bpb in (1.9, 2.0, 2.1)] == pytest.approx([2, 1, 0.5])
 
 
-def test_ablate_is_a_sweep_that_rescores_the_bases_artifact(data, tmp_path, capsys):
+def test_the_mean_step_weighs_each_kind_by_how_often_the_run_takes_it(data, monkeypatch):
+    knobs = dict(PRESET="tiny", DATA_PATH=str(data), ITERATIONS="1000", ENABLE_LOOPING_AT="0.5", ILSD_SHARE="0.5")
+    trainers = {"looped": warm_trainer(knobs, elt.World())}
+    monkeypatch.setattr(step, "take_step", lambda trainer, number, plan: plan.loops + 10 * bool(plan.depth))
+    assert step.mean_step_seconds(trainers, 1) == {"looped": pytest.approx(1 / 2 + 3 / 2 + 10 / 4, abs=0.3)}
+
+
+def test_ablate_is_a_sweep_at_equal_steps_that_times_each_arm_apart(data, tmp_path, capsys, monkeypatch):
     def result(arm):
         return json.loads((tmp_path / arm / "seed1" / "result.json").read_bytes())
 
-    knobs = "PRESET=tiny", f"DATA_PATH={data}", "ITERATIONS=2", "TTT_CHUNK_TOKENS=128", "PPM_ENABLED=0"
-    options = "--out", tmp_path, "--held-out", 300, "--seeds", 1, "--arms", "layer-grain", "half-time", "ttt"
-    assert bench("ablate", *knobs, *options) == 0
-    rows = table_rows(out := capsys.readouterr().out)
-    assert list(rows) == ["base", "layer-grain", "half-time", "ttt"]
+    monkeypatch.setattr(step, "take_step", lambda trainer, number, plan: 0.2 if trainer.cfg.layer_grain else 0.1)
+    knobs = "PRESET=tiny", f"DATA_PATH={data}", "TTT_CHUNK_TOKENS=128", "PPM_ENABLED=0"
+    options = "--out", tmp_path, "--steps", 4, "--held-out", 300, "--seeds", 1
+    assert bench("ablate", *knobs, *options, "--arms", "layer-grain", "half-steps", "ttt") == 0
+    scores, times = (out := capsys.readouterr().out).split("\n| arm ")
+    rows = table_rows(scores)
+    assert list(rows) == ["base", "layer-grain", "half-steps", "ttt"]
     assert result("ttt")["model_sha256"] == result("base")["model_sha256"] and result("ttt")["ttt_bpb"]
     assert f"{result('ttt')['val_bpb'] - result('base')['val_bpb']:+.4f}" in rows["ttt"]
     assert (result("ttt")["val_split"], result("ttt")["val_tokens"]) == ("train", 300)
-    assert result("half-time")["config"]["max_wallclock_seconds"] == 30
-    assert re.search(r"layer-grain: effective speed-up .* embed [\d.]+, .*layer1\.pass3 [\d.]+", out)
+    assert (result("base")["steps"], result("half-steps")["steps"]) == (4, 2)
+
+    base, halved, grain = (result(arm)["nn_bpb"] for arm in ("base", "half-steps", "layer-grain"))
+    speed_up = ablate.steps_worth(base, halved, grain) / 2
+    expected = {"base": [f"{base:.4f}", "100.0", "1.00"], "layer-grain": [f"{grain:.4f}", "200.0", f"{speed_up:.2f}"]}
+    assert table_rows("| arm " + times) == expected
+    assert re.search(r"layer-grain, mean λ: embed [\d.]+, .*layer1\.pass3 [\d.]+", out)
 
 
 @pytest.mark.parametrize(
@@ -130,6 +144,7 @@ def test_ablate_is_a_sweep_that_rescores_the_bases_artifact(data, tmp_path, caps
         ("gpu", "no CUDA GPU"),
         ("ablate PRESET=tiny DATA_PATH={data} --arms base --jobs 100000", "--jobs"),
         ("ablate PRESET=tiny DATA_PATH={data} --arms nothing", "choose from base"),
+        ("ablate PRESET=tiny SCRIPT=mine.py", "elt sweep"),
         ("ablate PRESET=tiny DATA_PATH={data} L_MIN=2 --arms flat", "L_MIN=2 with L_MAX=1"),
     ],
 )

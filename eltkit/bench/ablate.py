@@ -1,19 +1,26 @@
-"""The ablations behind the docs, as a sweep at equal wall clock. They suit a small looped preset, such as `cpu`."""
+"""The ablations behind the docs: a sweep at equal steps, and then each arm's step timed apart.
+
+They suit a small looped preset, such as `cpu`. The timing needs an idle machine, and the sweep does not.
+"""
 
 from __future__ import annotations
 
 import argparse
+import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from eltkit.arguments import add_number
+from eltkit.bench.step import mean_step_seconds, warm_trainer
 from eltkit.experiments.comparison import Groups, compare_groups, scored
 from eltkit.experiments.grid import Arm, Knobs, parse_words
-from eltkit.experiments.sweep import add_run_options, sweep
+from eltkit.experiments.sweep import add_run_options, budget_knobs, sweep
 from eltkit.runs import StoredRun
-from train_elt import Config, load_config, model_cap, require, show
+from eltkit.tables import number, table
+from train_elt import Config, World, keep_freed_memory, load_config, model_cap, require, show
 
 
 class Ablation(NamedTuple):
@@ -22,10 +29,10 @@ class Ablation(NamedTuple):
     trains: bool = True  # if not, it scores the base's artifacts
 
 
-def ablations_of(cfg: Config, seconds: float) -> dict[str, Ablation]:
+def ablations_of(cfg: Config) -> dict[str, Ablation]:
     width = 2 * cfg.num_heads * 8  # keeps the heads' size a multiple of 16
     third = dict(MAX_MODEL_BYTES=model_cap(cfg) // 3, MODEL_DIM=max(cfg.model_dim // 2 // width, 1) * width)
-    half = dict(MAX_WALLCLOCK_SECONDS=seconds / 2)
+    half = dict(ITERATIONS=cfg.iterations // 2)
     return {
         "base": Ablation({}),
         "no-ilsd": Ablation(dict(ILSD_WEIGHT=0)),
@@ -34,11 +41,11 @@ def ablations_of(cfg: Config, seconds: float) -> dict[str, Ablation]:
             dict(NGRAM_HEADS="", ATTN_WINDOW=256, TRAIN_SEQ_LEN=256, SHORT_LAYERS=cfg.short_layers[:-1])
         ),
         "layer-grain": Ablation(dict(LAYER_GRAIN=1)),
-        "half-time": Ablation(half),
-        "third": Ablation(third),
+        "half-steps": Ablation(half),
+        "third": Ablation(third, "third"),
         "third-flat": Ablation(third | dict(L_MAX=1), "third"),
         "third-layer-grain": Ablation(third | dict(LAYER_GRAIN=1), "third"),
-        "third-half-time": Ablation(third | half, "third"),
+        "third-half-steps": Ablation(third | half, "third"),
         "xsa": Ablation(dict(XSA_LAST_N=cfg.num_layers)),
         "bigram-hash": Ablation(dict(BIGRAM_VOCAB_SIZE=2048, BIGRAM_DIM=32)),
         "smear-gate": Ablation(dict(SMEAR_GATE=1)),
@@ -65,9 +72,36 @@ def arms_of(ablations: Mapping[str, Ablation], shared: Knobs) -> Iterator[Arm]:
         yield Arm(shared | own, name, rescores=None if ablation.trains else base)
 
 
-def effective_speed_up(full: float, halved: float, reached: float) -> float:
-    """The base's time to reach a variant's score over the variant's time, taking the score as linear in log time."""
-    return 2 ** ((full - reached) / (halved - full)) if halved > full else float("nan")
+def steps_worth(full: float, halved: float, reached: float) -> float:
+    """The steps in which a base would reach a score, over its own, taking the score as linear in log steps."""
+    return 2 ** ((full - reached) / (halved - full)) if halved > full else math.nan
+
+
+def half_steps_of(base: str) -> str:
+    return "half-steps" if base == "base" else f"{base}-half-steps"
+
+
+def timed(arms: Sequence[Arm], repeats: int) -> dict[str, float]:
+    """The seconds of each arm's mean step."""
+    keep_freed_memory()
+    world = World.join({})
+    trainers = {arm.name: warm_trainer(arm.knobs, world) for arm in arms}
+    return mean_step_seconds(trainers, repeats)
+
+
+def worth_table(ablations: Mapping[str, Ablation], groups: Groups, seconds: Mapping[str, float]) -> str:
+    """The effective speed-up is the base's time to reach an arm's nn_bpb, over the arm's time."""
+    bpb = defaultdict(lambda: math.nan)
+    for name, runs in groups.items():
+        if len(scored(runs)) == len(runs):
+            bpb[name] = statistics.fmean(run.get("nn_bpb") for run in runs)
+    rows = []
+    for name, step_seconds in seconds.items():
+        base = ablations[name].against
+        worth = steps_worth(bpb[base], bpb[half_steps_of(base)], bpb[name])
+        speed_up = worth * seconds[base] / step_seconds
+        rows.append([name, number(bpb[name], ".4f"), f"{1000 * step_seconds:.1f}", number(speed_up, ".2f")])
+    return table(["arm", "nn_bpb", "ms a step", "effective speed-up"], rows)
 
 
 def mean_grain(runs: Sequence[StoredRun]) -> str:
@@ -75,31 +109,29 @@ def mean_grain(runs: Sequence[StoredRun]) -> str:
     return ", ".join(f"{key} {statistics.fmean(row[key] for row in last):.2f}" for key in last[0])
 
 
-def layer_grain_notes(groups: Groups) -> Iterator[str]:
-    for base, prefix in ("base", ""), ("third", "third-"):
-        grain = f"{prefix}layer-grain"
-        trio = [scored(groups.get(name, ())) for name in (base, f"{prefix}half-time", grain)]
-        if all(trio):
-            speed_up = effective_speed_up(*(statistics.fmean(run.get("nn_bpb") for run in runs) for runs in trio))
-            yield f"{grain}: effective speed-up {speed_up:.2f}×; mean λ: {mean_grain(trio[-1])}."
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    names = " ".join(ablations_of(Config(), 1))
+    names = " ".join(ablations_of(Config()))
     parser.add_argument("settings", nargs="*", metavar="KNOB=VALUE", help="for every arm, such as DATA_PATH=DIR")
     parser.add_argument("--out", type=Path, default=Path("runs/ablate"), help="default: %(default)s")
     parser.add_argument("--arms", nargs="+", metavar="ARM", help=f"default: all of {names}")
-    add_number(parser, "--seconds", 60.0, 0.1, "of training in each run")
+    add_number(parser, "--steps", 2000, 2, "of training in each run")
+    add_number(parser, "--repeats", 20, 1, "timed steps of each kind in each arm")
     add_number(parser, "--held-out", 100_000, 1, "most tokens to score")
     add_run_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     shared = {"PRESET": "cpu", "TTT_ENABLED": "0", "VAL_SPLIT": "train", "VAL_MAX_TOKENS": str(args.held_out)}
-    shared |= parse_words(args.settings) | {"MAX_WALLCLOCK_SECONDS": str(args.seconds)}
-    ablations = chosen(ablations_of(load_config(shared), args.seconds), args.arms)
-    groups = sweep(list(arms_of(ablations, shared)), args)
+    shared |= parse_words(args.settings) | budget_knobs(args.steps, None)
+    require("SCRIPT" not in shared, "only the installed script's steps can be timed: give SCRIPT to `elt sweep`")
+    ablations = chosen(ablations_of(load_config(shared)), args.arms)
+    arms = list(arms_of(ablations, shared))
+    groups = sweep(arms, args)
     if smaller := [name for name, ablation in ablations.items() if ablation.against == "third"]:
-        print(f"\n{compare_groups({name: groups[name] for name in ['third', *smaller]}, args.metric)}")
-    for note in layer_grain_notes(groups):
-        print(f"\n{note}")
+        print(f"\n{compare_groups({name: groups[name] for name in smaller}, args.metric)}")
+
+    whole_runs = [arm for arm in arms if not arm.rescores and arm.knobs["ITERATIONS"] == shared["ITERATIONS"]]
+    print(f"\n{worth_table(ablations, groups, timed(whole_runs, args.repeats))}")
+    for name in "layer-grain", "third-layer-grain":
+        if runs := scored(groups.get(name, ())):
+            print(f"\n{name}, mean λ: {mean_grain(runs)}.")

@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -48,6 +49,27 @@ def step_seconds(trainer: Pretrainer, repeats: int) -> dict[str, float]:
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
+def shares_of_plans(trainer: Pretrainer) -> dict[Plan, float]:
+    """How often a run of ITERATIONS steps takes each kind."""
+    steps = trainer.cfg.iterations
+    counts = Counter(trainer.drawn_plan(step, (step + 1) / steps)._replace(lam=0.5) for step in range(steps))
+    return {plan: count / steps for plan, count in counts.items()}
+
+
+def mean_step_seconds(trainers: Mapping[str, Pretrainer], repeats: int) -> dict[str, float]:
+    """Over each trainer's whole run, from the median of each kind of step. Here too, all take turns."""
+    shares = {name: shares_of_plans(trainer) for name, trainer in trainers.items()}
+    times = defaultdict(list)
+    for step in range(repeats):
+        for name, trainer in trainers.items():
+            for plan in shares[name]:
+                times[name, plan].append(take_step(trainer, step, plan))
+    return {
+        name: sum(share * statistics.median(times[name, plan]) for plan, share in shares[name].items())
+        for name in trainers
+    }
+
+
 def seconds_to_first_step(knobs: Mapping[str, str]) -> float:
     with tempfile.TemporaryDirectory() as folder:
         started, env = time.perf_counter(), clean_environment({**knobs, "OUT_DIR": folder})
@@ -74,5 +96,7 @@ def run(args: argparse.Namespace) -> None:
     rows = [[kind, f"{1000 * each:.1f}", f"{tokens / each:,.0f}"] for kind, each in seconds.items()]
     print(table(["step", "ms", "tokens/s"], rows))
     if "looped with ILSD" in seconds:
-        print(f"\nILSD adds {seconds['looped with ILSD'] / seconds['looped'] - 1:.1%} to a looped step.")
+        added = seconds["looped with ILSD"] / seconds["looped"] - 1
+        on_average = added * trainer.cfg.ilsd_share
+        print(f"\nILSD adds {added:.1%} to a step that has a student, and {on_average:.1%} to the mean looped step.")
     print(f"Launch to the end of step 1, with a warm compile cache: {seconds_to_first_step(knobs):.1f} s.")
