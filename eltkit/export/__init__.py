@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from eltkit.arguments import at_least
+from eltkit.export import hub
 from eltkit.export.looped import export
 from eltkit.outputs import staged_file, staged_folder
 from eltkit.runs import Run, add_run_script, open_run
@@ -32,12 +33,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_script(parser)
 
 
+def format_of(args: argparse.Namespace) -> str:
+    return args.format or ("gguf" if args.out.suffix == ".gguf" else "looped")
+
+
+def check_arguments(args: argparse.Namespace) -> None:
+    """All that can be refused without the run."""
+    unrolls = format_of(args) != "looped"
+    require(unrolls or not args.loops, "--loops needs --format qwen3 or gguf; a looped folder takes L as it loads")
+    if args.push is None:
+        require(not args.public, "--public needs --push OWNER/NAME")
+    else:
+        hub.check_repository(args.push, args.public)
+
+
 def export_unrolled(run: Run, args: argparse.Namespace) -> None:
     """The libraries of these formats are slow to import, and the default format does without them."""
     from eltkit.export.stock_tokenizer import llama_cpp_caveat
     from eltkit.export.unroll import unroll
 
-    if args.format == "qwen3":
+    if format_of(args) == "qwen3":
         from eltkit.export.stock_folder import write_folder
 
         with staged_folder(args.out) as folder:
@@ -53,20 +68,12 @@ def export_unrolled(run: Run, args: argparse.Namespace) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    args.format = args.format or ("gguf" if args.out.suffix == ".gguf" else "looped")
-    is_looped = args.format == "looped"
-    require(not (is_looped and args.loops), "--loops needs --format qwen3 or gguf; a looped folder takes L as it loads")
-    require(args.push is not None or not args.public, "--public needs --push OWNER/NAME")
-    if args.push is not None:
-        from eltkit.export import hub
-
-        hub.check_repository(args.push, args.public)
-
+    check_arguments(args)
     opened = open_run(args.run, args.run_script)
-    if is_looped:
+    if format_of(args) == "looped":
         export(opened, args.out)
     else:
         export_unrolled(opened, args)
-    print(f"wrote {args.out}" if args.format == "gguf" else f"wrote {args.out}; its README.md shows how to load it")
+    print(f"wrote {args.out}; its README.md shows how to load it" if args.out.is_dir() else f"wrote {args.out}")
     if args.push is not None:
         print(hub.push(args.out, args.push, args.public))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import HfApi, get_token
+import huggingface_hub
 
 from train_elt import UserError, require
 
@@ -25,7 +25,7 @@ def explained(problem: str) -> Iterator[None]:
 
 
 def is_private(repository: str, may_be_public: bool) -> bool:
-    private = HfApi().model_info(repository).private
+    private = huggingface_hub.HfApi().model_info(repository).private
     require(private or may_be_public, f"{repository} exists and is public: add --public, or name another repository")
     return bool(private)
 
@@ -33,16 +33,17 @@ def is_private(repository: str, may_be_public: bool) -> bool:
 def check_repository(repository: str, may_be_public: bool) -> None:
     """Refuse what can be refused before the export's work. It changes nothing on the Hub."""
     require(repository.count("/") == 1, f"--push {repository}: name the repository as OWNER/NAME")
-    require(get_token(), "--push needs a token that may write: run `hf auth login`, or set HF_TOKEN")
+    require(huggingface_hub.get_token(), "--push needs a token that may write: run `hf auth login`, or set HF_TOKEN")
+    api = huggingface_hub.HfApi()
     with explained(f"--push {repository} cannot be used"):
-        HfApi().whoami()
-        if HfApi().repo_exists(repository):
+        api.whoami()
+        if api.repo_exists(repository):
             is_private(repository, may_be_public)
 
 
 def push(path: Path, repository: str, may_be_public: bool) -> str:
     """Upload a file or a folder as one commit, and say where it went. A repository that exists keeps its visibility."""
-    api = HfApi()
+    api = huggingface_hub.HfApi()
     with explained(f"{path} is whole, but its upload to {repository} failed"):
         address = api.create_repo(repository, private=not may_be_public, exist_ok=True)
         private = is_private(repository, may_be_public)
