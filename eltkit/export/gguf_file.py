@@ -62,7 +62,7 @@ def write_model(writer: gguf.GGUFWriter, stock: Stock) -> None:
         is_matrix = parameter.ndim == 2  # llama.cpp wants the norms in float32
         dtypes[name] = torch.bfloat16 if is_matrix else torch.float32
         writer.add_tensor_info(
-            their_names.get_name(name, try_suffixes=[".weight"]),
+            their_names[name.removesuffix(".weight")] + ".weight",
             parameter.shape,
             np.dtype(np.float32),
             parameter.numel() * dtypes[name].itemsize,

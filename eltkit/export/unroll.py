@@ -126,8 +126,9 @@ def qwen3_config(run: Run, layers: int) -> PreTrainedConfig:
         sliding_window=shape.window,
         max_window_layers=0,  # the first layer whose window slides
         tie_word_embeddings=False,
+        **token_ids(run.tokenizer),
     )
-    return Qwen3Config(**settings, **token_ids(run.tokenizer))
+    return Qwen3Config(**settings)
 
 
 def as_qwen3(run: Run, loops: int) -> Stock:
