@@ -148,9 +148,11 @@ def test_a_new_repository_is_public_only_on_request_and_an_old_one_stays_private
 
 def test_new_weights_replace_the_old_and_other_files_stay(hub, tmp_path):
     (tmp_path / "model-00001-of-00002.safetensors").write_bytes(b"new")
-    hub.repositories["me/model"] = SimpleNamespace(private=True, files={"model.safetensors": b"old", "a.gguf": b"a"})
+    others = dict.fromkeys(["a.gguf", "model_ema.safetensors", "model-L1/model.safetensors"], b"mine")
+    old = dict.fromkeys(["model.safetensors", "model-00003-of-00003.safetensors"], b"old")
+    hub.repositories["me/model"] = SimpleNamespace(private=True, files=old | others)
     push(tmp_path, "me/model", may_be_public=False)
-    assert hub.repositories["me/model"].files == files_of(tmp_path) | {"a.gguf": b"a"}
+    assert hub.repositories["me/model"].files == files_of(tmp_path) | others
 
 
 @pytest.mark.parametrize(
@@ -175,5 +177,6 @@ def test_a_bad_destination_is_refused_before_any_work(repository, token, message
 def test_a_failed_upload_keeps_the_export(hub, tiny_run, tmp_path, capsys):
     hub.is_full = True
     assert export(tiny_run, tmp_path / "out", "--push", "me/model") == 1
-    assert "Storage limit reached" in capsys.readouterr().err
+    error = capsys.readouterr().err
+    assert "Storage limit reached" in error and f"hf upload me/model {tmp_path / 'out'} --private" in error
     assert "model.safetensors" in files_of(tmp_path / "out")

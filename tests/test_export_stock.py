@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+import types
 
 import edits
 import pytest
@@ -34,12 +35,12 @@ from eltkit.runs import open_run  # noqa: E402
 EXPRESSIBLE = elt.read_knobs(
     "NUM_LAYERS=3 MODEL_DIM=48 NUM_HEADS=4 NUM_KV_HEADS=2 MLP_MULT=1.5 LEAKY_SLOPE=0 LOOP_START=0 LOOP_END=3",
     "L_MAX=1 PASS_SCALES=0 TRAIN_SEQ_LEN=16 ATTN_WINDOW=0 SHORT_WINDOW=4 DOC_ATTENTION=1 ROPE_BASE=50 GATE_WINDOW=4",
-    "LN_SCALE=0 BIGRAM_DIM=4 HEAD_GAIN=0",
+    "LN_SCALE=0 BIGRAM_DIM=4 HEAD_GAIN=0 NGRAM_LOGITS=1",
 )
 INEXPRESSIBLE = elt.read_knobs(
     "GATED_MLP=0 SHARED_QUERY_GAIN=0 CANONICAL_PAIRS=1 LAYER_GRAIN=1 SHORT_LAYERS=1 MLP_ONLY_LAYERS=0 ROPE_DIMS=8",
     "TOKEN_SHIFT=1 XSA_LAST_N=1 ATTN_GATE=1 PARALLEL_START=3 LANE_START=2 REINJECT=1 UNET=add SMEAR_GATE=1",
-    "INPUT_SMEAR=1 BIGRAM_VOCAB_SIZE=8 NGRAM_HEADS=1 LOGIT_SOFTCAP=30",
+    "INPUT_SMEAR=1 BIGRAM_VOCAB_SIZE=8 NGRAM_HEADS=1 LOGIT_SOFTCAP=30 OVERRUN_STEP=0.5",
 )
 FROM_THE_TOKENIZER = {"vocab_size", "bos_id", "caseops_enabled"}
 
@@ -75,6 +76,12 @@ def test_any_other_is_refused_by_name(knob, folder):
 @pytest.mark.parametrize("preset", ["10m", "100m", "300m", "1b"])
 def test_the_ports_presets_can_be_unrolled(preset):
     assert knobs_in_the_way(elt.load_config({"PRESET": preset})) == []
+
+
+def test_a_knob_that_a_runs_own_script_lacks_is_not_in_the_way():
+    shape = types.SimpleNamespace(**vars(elt.load_config({"PRESET": "10m"}).alone()))
+    del shape.reinject
+    assert knobs_in_the_way(shape) == []
 
 
 @pytest.mark.parametrize(
@@ -138,7 +145,7 @@ def test_a_tokenizer_that_cannot_be_followed_is_refused(options, message):
 
 
 def test_the_command_writes_a_gguf_file_and_replaces_it_only_by_force(folder, tmp_path, capsys):
-    path = tmp_path / "model.gguf"
+    path = tmp_path / "new" / "model.gguf"
 
     def layers():
         return gguf.GGUFReader(path).fields["qwen3.block_count"].contents()
@@ -149,7 +156,8 @@ def test_the_command_writes_a_gguf_file_and_replaces_it_only_by_force(folder, tm
     assert dispatch(again) == 1
     assert layers() == 5 and "exists already" in capsys.readouterr().err
     assert dispatch([*again, "--force"]) == 0
-    assert layers() == 3 and list(tmp_path.iterdir()) == [path]
+    assert layers() == 3 and list(path.parent.iterdir()) == [path]
+    assert "at L = 1," in gguf.GGUFReader(path).fields["general.name"].contents()
 
 
 def test_only_a_fine_tuned_model_asks_llama_cpp_for_a_chat(folder, tmp_path):
@@ -172,6 +180,7 @@ def test_only_a_fine_tuned_model_asks_llama_cpp_for_a_chat(folder, tmp_path):
         ("--format gguf", "GATED_MLP=0 (needs 1)"),
         ("--format qwen3", "REINJECT=1 (needs 0)"),
         ("--loops 2", "--loops needs --format"),
+        ("--force", "only a GGUF file"),
         ("--public", "--public needs --push"),
     ],
 )

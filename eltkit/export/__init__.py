@@ -41,6 +41,7 @@ def check_arguments(args: argparse.Namespace) -> None:
     """All that can be refused without the run."""
     unrolls = format_of(args) != "looped"
     require(unrolls or not args.loops, "--loops needs --format qwen3 or gguf; a looped folder takes L as it loads")
+    require(format_of(args) == "gguf" or not args.force, "--force replaces only a GGUF file, and never a folder")
     if args.push is None:
         require(not args.public, "--public needs --push OWNER/NAME")
     else:
@@ -61,6 +62,7 @@ def export_unrolled(run: Run, args: argparse.Namespace) -> None:
 
     from eltkit.export.gguf_file import write_gguf
 
+    args.out.parent.mkdir(parents=True, exist_ok=True)
     with staged_file(args.out, args.force) as path:
         write_gguf(path, unroll(run, args.loops), run)
     if caveat := llama_cpp_caveat(run.tokenizer):

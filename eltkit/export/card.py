@@ -17,7 +17,7 @@ pipeline_tag: text-generation
 tags: [{tags}]
 ---
 
-# An Elastic Looped Transformer with {parameters:,} parameters
+# An Elastic Looped Transformer with {parameters:,} distinct parameters
 
 {usage}
 

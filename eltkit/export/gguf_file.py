@@ -77,7 +77,7 @@ def write_model(writer: gguf.GGUFWriter, stock: Stock) -> None:
 
 def write_gguf(path: Path, stock: Stock, run: Run) -> None:
     with closing(gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[ARCHITECTURE])) as writer:
-        writer.add_name(f"Elastic Looped Transformer, unrolled to {stock.config.num_hidden_layers} layers")
+        writer.add_name(stock.title)
         add_tokenizer(writer, run.tokenizer)
         if "finetune" in read_run(run.folder).figures:  # llama.cpp holds a chat with any model that has a template
             writer.add_chat_template(chat_template(run.tokenizer))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,17 +12,18 @@ import huggingface_hub
 from train_elt import UserError, require
 
 MESSAGE = "Upload a model with elt export"
-WEIGHTS = "model*.safetensors*"  # an earlier upload's single file would be loaded in place of new shards
+# An earlier upload's weights are removed, since its single file would be loaded in place of new shards.
+WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors"]
 
 
 @contextmanager
-def explained(problem: str) -> Iterator[None]:
+def explained(problem: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
     except Exception as error:  # the client's errors share no base, and its HTTP library changes between versions
-        raise UserError(f"{problem}: {error}") from None
+        raise UserError(f"{problem}: {error}{advice}") from None
 
 
 def is_private(repository: str, may_be_public: bool) -> bool:
@@ -44,7 +46,8 @@ def check_repository(repository: str, may_be_public: bool) -> None:
 def push(path: Path, repository: str, may_be_public: bool) -> str:
     """Upload a file or a folder as one commit, and say where it went. A repository that exists keeps its visibility."""
     api = huggingface_hub.HfApi()
-    with explained(f"{path} is whole, but its upload to {repository} failed"):
+    retry = ["hf", "upload", repository, str(path), "--no-private" if may_be_public else "--private"]
+    with explained(f"{path} is whole, but its upload failed", f"\nTo try again: {shlex.join(retry)}"):
         address = api.create_repo(repository, private=not may_be_public, exist_ok=True)
         private = is_private(repository, may_be_public)
         if path.is_dir():

@@ -17,8 +17,7 @@ from train_elt import write_file, write_json
 
 SHARD_BYTES = 10**9  # one shard at a time is in memory
 USAGE = """\
-Its loop is unrolled into {layers} layers of a stock Qwen3, so it needs only `torch` and `transformers` 5. With this
-folder's path in `DIR`:
+{title}. It is a stock Qwen3, and needs only `torch` and `transformers` 5. With this folder's path in `DIR`:
 
 ```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -62,7 +61,7 @@ def write_tokenizer(folder: Path, run: Run, longest_text: int) -> None:
 
 def write_folder(folder: Path, stock: Stock, run: Run) -> None:
     config = stock.config
-    card = model_card(run, USAGE.format(layers=config.num_hidden_layers))
+    card = model_card(run, USAGE.format(title=stock.title))
     write_file(folder / "README.md", card.encode())
     config.save_pretrained(folder)
     write_json(folder / "generation_config.json", token_ids(run.tokenizer))

@@ -39,6 +39,7 @@ NEED_NONE = "short_layers mlp_only_layers ngram_heads"
 class Stock(NamedTuple):
     """A model of one of Transformers' own architectures. Its weights come one at a time, as all may not fit."""
 
+    title: str
     config: PreTrainedConfig
     weight: Callable[[str], Tensor]  # by its name in Transformers
 
@@ -49,7 +50,9 @@ class Stock(NamedTuple):
 
 
 def knobs_in_the_way(shape: Shape) -> list[str]:
-    """Each knob whose value Qwen3 cannot express, with a value that it can."""
+    """Each knob whose value Qwen3 cannot express, with a value that it can. A run's own script may lack some."""
+    own = vars(shape)
+    shape = Shape(**{name: own[name] for name in vars(Shape()) if name in own})
     rules = [(name, not getattr(shape, name), "0") for name in NEED_ZERO.split()]
     rules += [(name, not getattr(shape, name), "none") for name in NEED_NONE.split()]
     rules += [
@@ -61,7 +64,8 @@ def knobs_in_the_way(shape: Shape) -> list[str]:
         ("unet", shape.unet == "off", "off"),
         ("overrun_step", shape.overrun_step == 1, "1"),
     ]
-    return [f"{name.upper()}={show(getattr(shape, name))} (needs {value})" for name, holds, value in rules if not holds]
+    broken = [(name, value) for name, holds, value in rules if name in own and not holds]
+    return [f"{name.upper()}={show(own[name])} (needs {value})" for name, value in broken]
 
 
 def layer_order(model: Model, loops: int) -> list[tuple[int, int]]:
@@ -148,7 +152,8 @@ def as_qwen3(run: Run, loops: int) -> Stock:
         place, part = module.removeprefix("model.layers.").split(".", 1)
         return weights_at(int(place))[part]
 
-    return Stock(qwen3_config(run, len(order)), weight)
+    title = f"An Elastic Looped Transformer at L = {loops}, unrolled into {len(order)} layers"
+    return Stock(title, qwen3_config(run, len(order)), weight)
 
 
 def stock_logits(stock: Stock, tokens: Tensor) -> Tensor:

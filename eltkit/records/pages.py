@@ -139,11 +139,13 @@ def method(config: Mapping[str, Any]) -> Iterator[str]:
             "The model uses canonical pairs: before the softmax, it lowers the logit of each token that BPE would have "
             "merged with the one before. That table follows from the tokenizer alone, so it is not in the artifact."
         )
-    yield (
-        "The weights are quantized, with the finest steps that fit the cap, and compressed by {compressor}. "
-        "Calibration uses training text alone, and its time counts as training. Every score but that before "
-        "quantization comes from the file on disk."
-    ).format(**config)
+    weights = "The weights are rounded to 8 bits, and compressed by {compressor}."
+    if config["max_artifact_bytes"] or config["max_model_bytes"]:
+        weights = (
+            "The weights are quantized, with the finest steps that fit the cap, and compressed by {compressor}. "
+            "Calibration uses training text alone, and its time counts as training."
+        )
+    yield weights.format(**config) + " Every score but that before quantization comes from the file on disk."
     scoring = ["Each target is scored once, under a distribution over the whole vocabulary that is fixed before it."]
     if config["ttt_enabled"]:
         scoring.append("Test-time training learns only from targets that have been scored.")
