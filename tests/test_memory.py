@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import edits
 import pytest
 import torch
-from harness import EVERY_STEP, before, flat, quick_compiler, run_forked, run_small, small_env, small_trainer, trained
+from harness import EVERY_STEP, before, flat, quick_compiler, run_forked, run_small, small_env, small_trainer
 from support import random_model, tiny_config
 from test_optimizer import STEADY, draw_gradients
 from torch.testing import assert_close
@@ -101,7 +101,7 @@ def test_each_use_of_a_weight_adds_its_gradient_before_the_next_is_worked_out():
 
 @pytest.mark.parametrize("state, size", [(COMPACT, 4), (DISK, 2)])
 def test_between_steps_a_weight_takes_few_bytes_of_memory(state, size, tmp_path, data):
-    optimizer = trained(tmp_path, data, **state, ITERATIONS=1).optimizer
+    optimizer = small_trainer(tmp_path, data, **state).optimizer
     tensors = elt.map_parameters_of(optimizer.model) + elt.map_parameters_of(optimizer.follower) + optimizer.momenta
     tensors += [matrix.levels for part in optimizer.parts for matrix in (part.momentum, part.lag)]
     storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
@@ -185,6 +185,23 @@ def test_the_proof_runs_on_a_narrow_model_and_refuses_a_leak(tmp_path, data, mon
     assert widths == {16}
 
 
+def test_an_edit_that_needs_its_own_width_is_proved_at_that_width(tmp_path, data, monkeypatch):
+    trainer = small_trainer(tmp_path, data, **COMPACT, MODEL_DIM=24, NUM_HEADS=6, NUM_KV_HEADS=6)
+    monkeypatch.setattr(elt.Block, "mlp", lambda block, x: x.unflatten(-1, (3, -1)).roll(-1, 1).flatten(-2))
+    with pytest.raises(elt.UserError, match="not causal"):
+        trainer.check_model()
+    monkeypatch.setattr(elt.Block, "mlp", lambda block, x: block.down(block.up(x)).unflatten(-1, (3, -1)).flatten(-2))
+    trainer.check_model()
+    assert "does not run at MODEL_DIM=8" in (tmp_path / "train.log").read_text()
+
+
+def test_an_edit_that_takes_a_weight_for_float32_is_told_to_cast_it(tmp_path, data, monkeypatch):
+    trainer = small_trainer(tmp_path, data, **COMPACT)
+    monkeypatch.setattr(elt.Block, "mlp", lambda block, x: block.up(x) @ block.up.weight)
+    with pytest.raises(elt.UserError, match=r"weight.to\(x.dtype\), or set OPTIMIZER_STATE=float32"):
+        trainer.check_model()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("edit", [edits.EXPERTS, edits.PLAIN_LAYERS], ids=["experts", "plain layers"])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
@@ -201,6 +218,7 @@ def test_a_compact_run_can_be_fine_tuned(method, tmp_path, compact_run):
     pairs = tmp_path / "pairs.jsonl"
     pairs.write_text(json.dumps({"prompt": "a", "response": " cat", "answer": " cat"}))
     words = ["--steps", "2", "--set", "CALIBRATION_TOKENS=16", *(["--max-tokens", "4"] if method == "grpo" else [])]
+    words += ["--set", "OPTIMIZER_STATE=disk"]
     assert dispatch(["finetune", method, str(compact_run), str(pairs), "--out", str(tmp_path / "out"), *words]) == 0
     assert "compact" in elt.read_checkpoint(tmp_path / "out")["optimizer"]
     base, tuned = (matrices(open_run(run).model) for run in (compact_run, tmp_path / "out"))
@@ -209,8 +227,10 @@ def test_a_compact_run_can_be_fine_tuned(method, tmp_path, compact_run):
 
 def test_too_little_memory_is_refused_before_the_folder_is_taken(tmp_path, data, monkeypatch):
     knobs = dict(MODEL_DIM=128, MAX_MODEL_BYTES=0, MAX_ARTIFACT_BYTES=0, ITERATIONS=1, ACTIVATION_CHECKPOINTING=1)
-    monkeypatch.setattr(elt, "memory_for_us", lambda device: 5_000_000)
-    with pytest.raises(elt.UserError, match=r"training in cpu memory needs 0.01 GB.*OPTIMIZER_STATE=compact"):
+    monkeypatch.setattr(elt, "memory_for_us", lambda device: 8_000_000)
+    with pytest.raises(
+        elt.UserError, match=r"training in cpu memory needs \d+ MB, and 8 MB are free.*OPTIMIZER_STATE=compact"
+    ):
         run_small(tmp_path, data, **knobs)
     assert run_small(tmp_path, data, **knobs, **COMPACT)["steps"] == 1
 
@@ -222,10 +242,15 @@ def test_a_model_that_no_machine_holds_is_refused_before_it_is_built(tmp_path, d
 
 def test_too_little_disk_is_refused_and_fewer_checkpoints_need_less(tmp_path, data, compact_run, monkeypatch):
     one = max(compact_run.glob("*.ckpt")).stat().st_size
-    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=2 * one))
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=3 * one))
     with pytest.raises(elt.UserError, match="the disk of .* lower CHECKPOINT_KEEP"):
         run_small(tmp_path, data, **DISK, CHECKPOINT_KEEP=5)
     assert run_small(tmp_path, data, **DISK, CHECKPOINT_KEEP=1)["steps"] == 6
+
+    for name in "model.elt", "result.json":  # as if the disk had filled at export
+        (tmp_path / name).unlink()
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=one // 2))
+    assert run_small(tmp_path, data, **DISK, RESUME=1)["steps"] == 6
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Make a run, or resume one, and print the peak memory of each of its phases, even if it is stopped.
 
-On a CPU that is resident memory, which only Linux can measure phase by phase.
+On a CPU that is resident memory, which only Linux can measure phase by phase. It includes what the heap keeps of
+earlier phases, as a run's does.
 """
 
 from __future__ import annotations
@@ -24,4 +25,5 @@ def run(args: argparse.Namespace) -> None:
         with phases.measuring():
             train_elt.run(knobs, phases.world)
     finally:
-        print(peaks_table(phases.peaks_mb))
+        if len(phases.peaks_mb) > 1:  # or its settings were refused
+            print(peaks_table(phases.peaks_mb))

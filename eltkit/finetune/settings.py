@@ -41,7 +41,7 @@ DEFAULTS: dict[str, Any] = {
 }
 SETTABLE = {
     *RATES,
-    *("precision", "activation_checkpointing", "micro_batch_tokens"),
+    *("precision", "activation_checkpointing", "optimizer_state", "micro_batch_tokens"),
     *("checkpoint_seconds", "checkpoint_keep", "train_log_every"),
     *("muon_momentum", "muon_wd", "embed_wd", "adam_wd", "beta1", "beta2"),
     *("warmdown_frac", "final_lr", "min_lr", "grad_clip_norm", "ema_decay"),
