@@ -25,7 +25,7 @@ def test_a_preset_is_valid_and_survives_being_spelled_as_variables(preset):
     assert repr(vars(again) | {"preset": preset}) == repr(vars(cfg))
 
 
-@pytest.mark.parametrize("preset", ["golf", "cpu", "demo", "tiny", "elt"])
+@pytest.mark.parametrize("preset", ["golf", "cpu", "elastic", "demo", "tiny", "elt"])
 def test_our_presets_loop_with_a_student_and_score_with_the_mixer(preset):
     cfg = checked(PRESET=preset)
     assert cfg.l_min < cfg.l_max and cfg.ilsd_weight > 0 and cfg.enable_looping_at <= 0.5 and cfg.ppm_enabled
