@@ -47,6 +47,14 @@ def test_a_preset_can_be_made_shallower():
 
 
 @pytest.mark.parametrize(
+    "preset, layers, core", [("cpu", 5, (4, 4)), ("cpu", 8, (6, 7)), ("10m", 6, (0, 5)), ("golf", 12, (3, 5))]
+)
+def test_a_loop_that_ends_with_the_last_layer_follows_the_number_of_layers(preset, layers, core):
+    cfg = checked(PRESET=preset, NUM_LAYERS=layers)
+    assert (cfg.loop_start, cfg.loop_end) == core
+
+
+@pytest.mark.parametrize(
     "settings",
     [
         "PRESET=huge", "ITERATIONS=1e-3", "ITERATIONS=0", "SEED=-1", "MATRIX_LR=fast", "MATRIX_LR=nan", "MATRIX_LR=inf",
