@@ -143,6 +143,14 @@ def test_the_scored_text_fills_one_round_and_outlasts_the_score_at_each_depth(an
     assert cfg.anytime_max_tokens == (anytime and (len(tokens) - 1) // 2)
 
 
+def test_ranks_that_are_only_pretended_need_no_room(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1000000")
+    arguments = tiny_config(), tmp_path, elt.World()
+    with pytest.raises(elt.UserError, match="memory needs"):
+        elt.check_room(*arguments)
+    stand_ins.room_for_one_rank(elt.check_room, *arguments)
+
+
 def test_web_pages_keep_all_of_the_text():
     train, val = stand_ins.web_pages(lambda size: (["ab" * size], ["c" * size]), 100_000)
     assert "".join(val + train) == "ab" * 100_000 + "c" * 100_000

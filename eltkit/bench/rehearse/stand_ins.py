@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -79,6 +80,12 @@ def made_up_levels(round_to_8_bits: Callable[..., Any], weight: Tensor) -> Any:
     return with_random_symbols(round_to_8_bits(weight), np.random.default_rng(weight.numel()))
 
 
+def room_for_one_rank(check_room: Callable[..., None], *args: Any) -> None:
+    """The other ranks take none of this machine's memory or disk."""
+    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="1"):
+        check_room(*args)
+
+
 def web_pages(demo_documents: Callable[..., Any], max_bytes: int) -> tuple[list[str], list[str]]:
     """The demo corpus cut to the lengths of web pages, which decide the cost of attention and of test-time training."""
     train, val = demo_documents(max_bytes)
@@ -112,6 +119,7 @@ def standing_in() -> Iterator[None]:
         mock.patch.object(dist.Logger, "set_runtime_stats_and_log", lambda logger: None),
         around(train_elt, "quantize", made_up_codes),
         around(train_elt, "round_to_8_bits", made_up_levels),
+        around(train_elt, "check_room", room_for_one_rank),
         around(train_elt, "demo_documents", web_pages),
     ):
         yield
