@@ -215,6 +215,7 @@ def test_an_edited_model_scores_about_as_in_float32(edit, precision, tmp_path, d
 
 @pytest.mark.parametrize("method", ["sft", "grpo"])
 def test_a_compact_run_can_be_fine_tuned(method, tmp_path, compact_run):
+    pytest.importorskip("webencodings")
     pairs = tmp_path / "pairs.jsonl"
     pairs.write_text(json.dumps({"prompt": "a", "response": " cat", "answer": " cat"}))
     words = ["--steps", "2", "--set", "CALIBRATION_TOKENS=16", *(["--max-tokens", "4"] if method == "grpo" else [])]
