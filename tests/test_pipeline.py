@@ -183,8 +183,8 @@ def test_a_dry_run_says_why_and_writes_nothing(folder, capfd):
     ],
 )
 def test_the_last_stage_is_checked_before_the_first_runs(last, cause, folder, capfd, monkeypatch):
-    if last.startswith(("elt = 'prepare", "elt = 'finetune")):
-        for package in "transformers", "sourmash", "tqdm", "webencodings":
+    if last.startswith(("elt = 'prepare", "elt = 'finetune", "elt = 'record")):
+        for package in "transformers", "sourmash", "tqdm", "webencodings", "python_minifier":
             pytest.importorskip(package)
     monkeypatch.setattr("sys.path", list(sys.path))
     (folder / "p.toml").write_text(f"{STAGES}[last]\n{last}")
