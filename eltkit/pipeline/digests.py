@@ -29,6 +29,7 @@ def files_in(folder: Path, outside: Path | None = None) -> Iterator[Path]:
 
 
 def file_sha256(path: Path) -> str:
+    """Not by the script, whose import of torch would take far longer than a pipeline with nothing to do."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(BLOCK_BYTES):
