@@ -19,6 +19,10 @@ def user_error(problem: str) -> Exception:
     return user_error_class()(problem)
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def require(holds: object, problem: str) -> None:
     if not holds:
         raise user_error(problem)

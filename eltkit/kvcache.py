@@ -104,22 +104,26 @@ class Cache(Context):
     def select(self, rows: Tensor) -> None:
         """Keep these rows, in this order. A row that is named twice is copied."""
         for tape in (self.real_tape, self.opens_tape, self.token_tape, *self.tapes.values()):
-            tape.data = tape.data[rows]
+            tape.data = tape.data.index_select(0, rows)
 
     def remember(self, x: Tensor, back: int) -> Tensor:
         self.calls += 1
         return self.tapes[self.calls].write(x, self.length, back)
 
-    def place(self, tokens: Tensor, real: Tensor | None) -> None:
-        """Work out the new positions' angles, documents and followers."""
+    def place_angles(self, tokens: Tensor) -> None:
+        """Attention depends on distances alone, so padded rows need no positions of their own."""
         script = script_of(self.model)
         shape, at, count = self.model.shape, self.length, tokens.size(1)
-        # Attention depends on distances alone, so padded rows need no positions of their own.
         if not self.tables_from <= at <= self.tables_from + len(self.tables[0]) - count:
             self.tables = script.rotary_tables(shape, torch.arange(at, at + count + MOST_FED, device=tokens.device))
             self.tables_from = at
         self.cos, self.sin = (table.narrow(0, at - self.tables_from, count) for table in self.tables)
 
+    def place(self, tokens: Tensor, real: Tensor | None) -> None:
+        """Work out the new positions' angles, documents and followers."""
+        script = script_of(self.model)
+        shape, at = self.model.shape, self.length
+        self.place_angles(tokens)
         real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real
         opens = ~self.real_tape.write(real, at, 1)[:, :-1]  # each pad is a document, and so is the text after it
         if shape.doc_attention:
@@ -274,4 +278,6 @@ def note(text: str) -> None:
 
 
 def open_cache(model: Model, loops: int = 0, window: int = 0) -> Cache | Rereader:
+    if bring := getattr(model, "own_cache", None):  # a model that no script defines
+        return bring(loops, window)
     return (own_cache if can_cache(model) else Rereader)(model, loops, window)

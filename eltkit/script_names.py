@@ -11,7 +11,7 @@ FOR_EVERY_JOB = {
     "quantization": "matrices_of Calibration watched watch_head fisher_probe assume_unseen",
     "the artifact": "OtherModel read_prefix read_payload load_model layout_of least_cap export_weights load_weights",
     "scoring": "Validation Windows FIRST_GATE Mixer network_evidence Probe prove prove_scoring",
-    "training": "World RunFolder Trainer Batch Step",
+    "training": "World RunFolder Trainer Batch Plan Step token_nats student_terms",
 }
 
 # What the kit asks of the script that defined a model. Runs keep their scripts, so a new name shuts out old runs.
@@ -25,7 +25,7 @@ OF_A_RUNS_OWN_SCRIPT = """
 # A benchmark times or interrupts a part of the script, so it has to name that part.
 FOR_BENCHMARKS_ONLY = {
     "a run's phases": "main run prepare export_model score_artifact graphs_compiled",
-    "training": "parse_knob load_config check_config data_folder model_cap Pretrainer Plan read_checkpoint",
+    "training": "parse_knob load_config check_config data_folder model_cap Pretrainer read_checkpoint",
     "checkpoints": "CompactOptimizer",
     "the model": "Linear new_model read_rows calibrate",
     "scoring": "for_scoring predictions",

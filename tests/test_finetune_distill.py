@@ -145,7 +145,7 @@ def test_a_refusal_names_its_cause_and_changes_nothing(words, cause, tiny_run, p
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
 def test_a_batch_equals_transformers_own_generation_of_each_prompt(kind, tmp_path):
     teacher = HubTeacher(saved_teacher(tmp_path, kind), Lesson(max_tokens=12))
-    prompts = [teacher.tokenizer.encode(prompt) for prompt in PROMPTS]
+    prompts = [teacher.tokenizer.prompt_tokens(prompt) for prompt in PROMPTS]
     alone = [teacher.model.generate(torch.tensor([row]), max_new_tokens=12)[0, len(row) :].tolist() for row in prompts]
     assert teacher.generate(prompts, torch.Generator(), print) == alone
     assert len(set(map(len, alone))) > 1
@@ -153,7 +153,7 @@ def test_a_batch_equals_transformers_own_generation_of_each_prompt(kind, tmp_pat
 
 def test_a_prompt_that_fills_the_teachers_positions_is_cut_off(tmp_path):
     teacher = HubTeacher(saved_teacher(tmp_path, "gpt2"), Lesson())
-    teacher.ends = set()
+    teacher.tokenizer.ends = set()
     assert list(map(len, teacher.generate([[5] * 40, [5] * 30, [5]], torch.Generator(), print))) == [0, 2, 31]
     assert teacher.answer([Problem("", "x" * 40, "", {})], torch.Generator(), print) == [Reply("", ended=False)]
 
@@ -164,7 +164,7 @@ def test_a_chat_template_gets_the_turns(tmp_path):
     data = write_lines(tmp_path / "p.jsonl", [{"prompt": "Hi"}, {"messages": turns}])
     problems = Reader().problems(data, answered=False)
     for lesson, wanted in (Lesson(), "<u>Hi<a>|<s>m<u>r<a>"), (Lesson(chat_template=False), "Hi|System: m\nUser: r\nA"):
-        teacher = HubTeacher(folder, lesson)
-        assert "|".join(teacher.tokenizer.decode(teacher.prompt_tokens(p)) for p in problems).startswith(wanted)
+        tokenizer = HubTeacher(folder, lesson).tokenizer
+        assert "|".join(tokenizer.inner.decode(tokenizer.prompt_tokens(p.prompt)) for p in problems).startswith(wanted)
     assert distill(folder, data, "--out", tmp_path / "out.jsonl", "--unverified", "--samples", 8) == 0
     assert {prompt for prompt, _ in Reader().pairs(tmp_path / "out.jsonl")} == {p.prompt for p in problems}

@@ -32,9 +32,11 @@ def allowed_parts(part):
         return COMMAND_LINE | SHARED
     others = {
         "bench": JOBS,  # which it measures
-        "finetune": {"sample", "score"},  # rollouts are samples, and a teacher is loaded as a scored model is
+        "pretrained": {"score"},  # a base is loaded as a scored model is
+        "export": {"pretrained"},
+        "finetune": {"sample", "score", "pretrained"},  # rollouts are samples, and `score` loads a teacher
         "experiments": {"report"},
-        "commands": {"sample", "codec"},
+        "commands": {"sample", "codec", "pretrained"},
         "pipeline": {"cli"},  # its stages are commands
     }
     return SHARED | {"runs", part} | others.get(part, set())

@@ -27,12 +27,16 @@ NARROW_10M = f"""
 """
 
 
-@pytest.fixture(scope="module", autouse=True)
-def llama_cpp():
+def need_llama_cpp():
     """CI sets NO_SKIPPED_BUILDS, since a skip there would go unseen."""
     if not shutil.which("llama-perplexity"):
         stop = pytest.fail if os.environ.get("NO_SKIPPED_BUILDS") else pytest.skip
         stop("this needs llama.cpp on the PATH")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def llama_cpp():
+    need_llama_cpp()
 
 
 @pytest.fixture(scope="module")

@@ -2,16 +2,18 @@
 
 import argparse
 import json
+from pathlib import Path
 
 from eltkit.arguments import MOST_LOOPS
 from eltkit.errors import require
-from eltkit.runs import add_run_script, open_run
+from eltkit.runs import Run, add_run_script, open_run
+from eltkit.runs.folder import is_adapter
 
 MOST_CONTINUATIONS = 10**6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="the folder of a finished run")
+    parser.add_argument("run", metavar="RUN", help="the folder of a finished run or fine-tuning")
     parser.add_argument("--prompt", action="append", metavar="TEXT", help="how the text starts; repeat it for a batch")
     parser.add_argument("--loops", type=int, metavar="L", help="passes through the looped layers (default: L_MAX)")
     parser.add_argument("--max-tokens", type=int, default=256, metavar="N", help="most new tokens (default: 256)")
@@ -25,6 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_script(parser)
 
 
+def open_model(args: argparse.Namespace) -> tuple[Run, str]:
+    """And what is printed between a prompt and its continuation: a reply in a chat starts a line."""
+    if not is_adapter(Path(args.run)):
+        return open_run(args.run, args.run_script), ""
+    from eltkit.pretrained import open_adapted
+
+    adapted = open_adapted(args.run).for_inference()
+    return adapted, "\n" if adapted.tokenizer.chats else ""
+
+
 def run(args: argparse.Namespace) -> None:
     distinct = args.prompt or [""]
     most_samples = MOST_CONTINUATIONS // len(distinct)
@@ -36,9 +48,9 @@ def run(args: argparse.Namespace) -> None:
     prompts = [prompt for prompt in distinct for _ in range(args.samples)]
     sampling = Sampling(args.temperature, args.top_k, args.top_p, args.lookahead)
     options = {"loops": args.loops or 0, "sampling": sampling, "seed": args.seed}
-    opened = open_run(args.run, args.run_script)
+    opened, gap = open_model(args)
     if len(prompts) == 1 and not args.json:
-        unprinted = prompts[0]  # held back until the first step has accepted the arguments
+        unprinted = prompts[0] + gap  # held back until the first step has accepted the arguments
         for _, text in stream_text(opened, prompts, args.max_tokens, **options):
             print(unprinted + text, end="", flush=True)
             unprinted = ""
@@ -49,4 +61,4 @@ def run(args: argparse.Namespace) -> None:
         if args.json:
             print(json.dumps({"prompt": prompt, "completion": text}), flush=True)
         else:
-            print(f"--- {number} of {len(prompts)}\n{prompt}{text}", flush=True)
+            print(f"--- {number} of {len(prompts)}\n{prompt}{gap}{text}", flush=True)

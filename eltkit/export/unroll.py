@@ -157,21 +157,25 @@ def as_qwen3(run: Run, loops: int) -> Stock:
 
 
 def stock_logits(stock: Stock, tokens: Tensor) -> Tensor:
-    """By Transformers' own code. Each module holds its weight only while it runs."""
+    """By Transformers' own code. Each module holds its weights only while it runs."""
     model = stock.skeleton().eval()
     model.model.rotary_emb = type(model.model.rotary_emb)(stock.config)
 
     def fill(name: str, module: nn.Module, _: Any) -> None:
-        module.load_state_dict({"weight": stock.weight(name)}, assign=True)
+        module.load_state_dict({own: stock.weight(f"{name}.{own}") for own in module.state_dict()}, assign=True)
 
     def empty(module: nn.Module, *_: Any) -> None:
         module.to("meta")
 
-    for name, _ in model.named_parameters():
-        module = model.get_submodule(name.removesuffix(".weight"))
-        module.register_forward_pre_hook(functools.partial(fill, name))
-        module.register_forward_hook(empty)
+    for name, module in model.named_modules():
+        if hasattr(module, "weight"):
+            module.register_forward_pre_hook(functools.partial(fill, name))
+            module.register_forward_hook(empty)
     return model(tokens, use_cache=False).logits
+
+
+def relative_error(theirs: Tensor, ours: Tensor) -> float:
+    return ((theirs - ours).abs() / (1 + ours.abs())).max().item()
 
 
 @torch.no_grad()
@@ -181,8 +185,7 @@ def logit_error(stock: Stock, model: Model, loops: int) -> float:
     length = max(min(model.shape.window + 16, affordable, 2048), 32)
     text = trial_text(model, 2 * length)
     tokens = text[:, -length:]  # which leaves out its BOS
-    ours = model.logits(model(tokens, loops), tokens)
-    return ((stock_logits(stock, tokens) - ours).abs() / (1 + ours.abs())).max().item()
+    return relative_error(stock_logits(stock, tokens), model.logits(model(tokens, loops), tokens))
 
 
 def check_expressible(run: Run, loops: int) -> None:
@@ -190,6 +193,10 @@ def check_expressible(run: Run, loops: int) -> None:
     obstacles = "".join(f"\n  {line}" for line in knobs_in_the_way(shape) + tokenizer_obstacles(run.tokenizer))
     advice = "The presets 10m, 100m, 300m and 1b can be unrolled, and --format looped writes any model"
     require(not obstacles, f"a stock runtime cannot express {run.folder}, because of:{obstacles}\n{advice}")
+    require_unrollable(shape, loops)
+
+
+def require_unrollable(shape: Shape, loops: int) -> None:
     require(loops == 1 or shape.l_max > 1, f"--loops {loops}: this model is flat, so it has one pass")
     layers = shape.layers_run(loops)
     require(layers <= MOST_LAYERS, f"--loops {loops} makes {layers} layers, and the limit is {MOST_LAYERS}: lower it")

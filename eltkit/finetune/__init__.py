@@ -1,4 +1,4 @@
-"""Fine-tune a run's model into a new folder that every other command accepts, and measure its accuracy.
+"""Fine-tune a run's model, or loop and adapt a Llama or Qwen, into a new folder, and measure its accuracy.
 
 Its data may be written by a teacher.
 """
@@ -22,6 +22,8 @@ from eltkit.finetune.options import (
     MOST_USUAL_JOBS,
     PENALTY,
     ROLLOUT_TOKENS,
+    SFT_LOOPS,
+    USUAL_RANK,
     CodeLimits,
     Lesson,
     Rollouts,
@@ -33,16 +35,25 @@ from eltkit.recordfiles import RECORD_FORMATS
 from eltkit.runs import add_run_script
 from eltkit.textfiles import DECOMPRESSORS, add_encoding
 
+MODELS = "a run, a fine-tuning, or a Llama or Qwen: its folder, or its name on the Hugging Face Hub"
 
-def add_tuning(parser: argparse.ArgumentParser, data: str, lr_scale: float) -> None:
+
+def add_tuning(parser: argparse.ArgumentParser, data: str, lr_scale: float, loops: int) -> Any:
+    """Returns the group of the options for new adapters."""
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="the folder of the model to start from")
+    add("model", metavar="MODEL", help=MODELS)
     add("data", type=Path, metavar="FILE", help=f"{data}, in JSON, CSV, Parquet or Arrow")
     add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     add("--resume", action="store_true", help="go on from the last checkpoint in DIR")
     add_number(parser, "--lr-scale", lr_scale, 0.0, "the learning rates over those of pretraining")
     add_number(parser, "--seed", 0, 0, "of the data's order, the student's depths and the rollouts")
     add("--set", action="append", default=[], metavar="KNOB=VALUE", help="a knob, such as MAX_MODEL_BYTES=500000")
+    base = parser.add_argument_group("a Llama or Qwen")
+    span = "the looped layers, from 0; these and all above them get adapters (the middle third)"
+    base.add_argument("--span", type=at_least(0), nargs=2, metavar=("FIRST", "LAST"), help=span)
+    base.add_argument("--rank", type=at_least(1), metavar="N", help=f"of the LoRA adapters ({USUAL_RANK})")
+    parser.set_defaults(usual_loops=loops)
+    return base
 
 
 def add_judging(parser: argparse.ArgumentParser, max_tokens: int) -> Any:
@@ -66,7 +77,7 @@ def add_judging(parser: argparse.ArgumentParser, max_tokens: int) -> Any:
 
 def add_distilling(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("teacher", metavar="TEACHER", help="a Hugging Face model's name or folder, or the folder of a run")
+    add("teacher", metavar="TEACHER", help="a Hugging Face model's name or folder, a run, or a fine-tuning")
     add("data", type=Path, metavar="FILE", help="prompts and answers, as for grpo")
     add("--out", type=Path, required=True, metavar="FILE", help="a new file of JSON Lines, which sft reads")
     add("--resume", action="store_true", help="go on where the same command stopped")
@@ -76,7 +87,6 @@ def add_distilling(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=at_least(0.0), metavar="X", help="0 is greedy (0 for one sample, and 1 for more)")
     add_number(parser, "--top-p", Lesson.top_p, 1e-9, "draw from the likeliest tokens that sum to this")
     add("--stop", default=Lesson.stop, metavar="REGEX", help="a response ends before this, such as '\\n\\n'")
-    add("--no-chat-template", dest="chat_template", action="store_false", help="give the teacher prompts as they are")
     add_number(parser, "--loops", Lesson.loops, 0, "passes through a run's looped layers; 0 is L_MAX")
     add_number(parser, "--batch", 64, 1, "responses that are written at once")
     add_number(parser, "--seed", Lesson.seed, 0, "of the draws")
@@ -88,13 +98,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def action(name: str, work: Callable[[argparse.Namespace], None], text: str) -> argparse.ArgumentParser:
         added = actions.add_parser(name, help=text, description=text)
         added.add_argument("--prompt-field", metavar="NAME", help="the field with the prompt (prompt, question, ...)")
+        plain = "give a Hugging Face model its prompts as they are"
+        added.add_argument("--no-chat-template", dest="chat_template", action="store_false", help=plain)
         add_encoding(added)
         add_run_script(added)
         added.set_defaults(work=work)
         return added
 
     sft = action("sft", run_sft, "learn responses to prompts, at every depth")
-    add_tuning(sft, "prompts and responses, or conversations", 0.3)
+    base = add_tuning(sft, "prompts and responses, or conversations", 0.3, SFT_LOOPS)
+    base.add_argument("--loops", type=at_least(1), metavar="N", help=f"the most passes; 1 is plain LoRA ({SFT_LOOPS})")
     sft.add_argument("--response-field", metavar="NAME", help="the field to learn (response, output, ...)")
     sft.add_argument("--val", type=Path, metavar="FILE", help="held-out pairs, whose loss is reported")
     add_number(sft, "--batch", 32, 1, "examples in a step")
@@ -103,23 +116,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     length.add_argument("--steps", type=at_least(1), metavar="N", help="or this many steps")
 
     grpo = action("grpo", run_grpo, "learn from the rewards of the model's own responses")
-    add_tuning(grpo, "prompts and answers", 0.03)
+    add_tuning(grpo, "prompts and answers", 0.03, loops=1)
     add_judging(grpo, ROLLOUT_TOKENS)
     add_number(grpo, "--steps", 200, 1, "sets of rollouts")
     add_number(grpo, "--batch", Rollouts.batch, 1, "prompts in a step")
     add_number(grpo, "--group", Rollouts.group, 2, "responses to each prompt")
-    add_number(grpo, "--loops", Rollouts.loops, 0, "passes through the looped layers; 0 is L_MAX")
+    add_number(grpo, "--loops", Rollouts.loops, 0, "passes through the looped layers; 0 is L_MAX, or 1 for a base")
     add_number(grpo, "--temperature", Rollouts.temperature, 0.01, "of the rollouts")
     add_number(grpo, "--updates", Rollouts.updates, 1, "on each set of rollouts")
     add_number(grpo, "--clip", Rollouts.clip, 0.0, "how far a probability ratio is rewarded for leaving 1")
-    add_number(grpo, "--kl-weight", Rollouts.kl_weight, 0.0, "of the divergence from RUN's model")
+    add_number(grpo, "--kl-weight", Rollouts.kl_weight, 0.0, "of the divergence from MODEL")
     add_number(grpo, "--length-penalty", PENALTY, 0.0, "for a response that reaches --max-tokens")
     add_number(grpo, "--repetition-penalty", PENALTY, 0.0, "times the share of repeated 5-grams")
 
     add_distilling(action("distill", run_distill, "have a teacher answer prompts, and keep the responses that pass"))
 
-    evaluate = action("eval", run_eval, "greedy accuracy at each depth; later runs are tested against the first")
-    evaluate.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="the folders of finished runs")
+    evaluate = action("eval", run_eval, "greedy accuracy at each depth; later models are tested against the first")
+    evaluate.add_argument("models", nargs="+", metavar="MODEL", help=MODELS)
     evaluate.add_argument("data", type=Path, metavar="FILE", help="held-out problems, as for grpo")
     add_judging(evaluate, EVAL_TOKENS)
     evaluate.add_argument("--json", action="store_true", help="print the table as JSON Lines")

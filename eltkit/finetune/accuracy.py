@@ -11,7 +11,7 @@ from eltkit.finetune.batches import respond
 from eltkit.finetune.records import Problem
 from eltkit.finetune.reward import Reward
 from eltkit.runs import Run
-from eltkit.sample import GREEDY, prompt_tokens
+from eltkit.sample import GREEDY, ends_of, prompt_tokens
 from eltkit.stats import mcnemar, wilson_interval
 from eltkit.tables import table
 
@@ -21,7 +21,8 @@ Table = list[dict[str, Any]]
 
 def solved(run: Run, problems: Sequence[Problem], reward: Reward, loops: int) -> np.ndarray:
     prompts = [prompt_tokens(run.tokenizer, problem.prompt) for problem in problems]
-    responses = respond(run.model, prompts, reward.max_tokens, loops=loops, sampling=GREEDY, stop=run.tokenizer.bos_id)
+    ends = ends_of(run.tokenizer)
+    responses = respond(run.model, prompts, reward.max_tokens, loops=loops, sampling=GREEDY, stop=ends)
     return np.array([mark.correct == 1 for mark in reward.marks(run.tokenizer, problems, responses)])
 
 
@@ -43,8 +44,8 @@ def rows_of(model: str, marks: Marks, before: Marks) -> Iterator[dict[str, Any]]
             self_correction_rate=(right & ~right_at_once).mean(),
             overthinking_rate=(right_at_once & ~right).mean(),
         )
-        if loops in before:
-            was_right = before[loops]
+        was_right = before.get(1 if len(before) == 1 else loops)
+        if was_right is not None:
             row["won"] = int((right & ~was_right).sum())
             row["lost"] = int((was_right & ~right).sum())
             row["p"] = mcnemar(list(was_right), list(right))
@@ -52,7 +53,7 @@ def rows_of(model: str, marks: Marks, before: Marks) -> Iterator[dict[str, Any]]
 
 
 def accuracy_table(models: Sequence[tuple[str, Marks]]) -> Table:
-    """A row for each model and depth. Each model is compared with the first, at the same depth."""
+    """A row for each model and depth. Each model is compared with the first, at the same depth unless that is flat."""
     first = models[0][1]
     return [row for at, (name, marks) in enumerate(models) for row in rows_of(name, marks, first if at else {})]
 

@@ -6,13 +6,15 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
+from eltkit.finetune.lora import NOT_SETTABLE
 from eltkit.finetune.options import CodeLimits, options_of
 from eltkit.finetune.records import Problem
 from eltkit.finetune.reward import open_verifier
 from eltkit.finetune.settings import SETTABLE, require_settable
 from eltkit.finetune.sft import SFT_SETTABLE
+from eltkit.finetune.starts import check_model, names_a_base, names_adapters
 from eltkit.finetune.teachers import names_a_run
-from eltkit.runs import open_run, parse_settings
+from eltkit.runs import parse_settings
 from eltkit.score.hub import check_architecture, read_config
 from train_elt import given_knobs
 
@@ -21,19 +23,21 @@ IsAwaited = Callable[[Path | str], bool]
 
 def check_knobs(args: argparse.Namespace) -> None:
     knobs = parse_settings(args.set)
-    require_settable(knobs, SFT_SETTABLE if args.action == "sft" else SETTABLE)
+    settable = SFT_SETTABLE if args.action == "sft" else SETTABLE
+    is_adapted = names_a_base(args.model) or names_adapters(args.model)
+    require_settable(knobs, settable - NOT_SETTABLE if is_adapted else settable)
     given_knobs(knobs)
 
 
 def check_models(args: argparse.Namespace, is_awaited: IsAwaited) -> None:
-    names = args.runs if "runs" in args else [args.run if "run" in args else args.teacher]
+    names = args.models if "models" in args else [args.model if "model" in args else args.teacher]
     for name in names:
         if is_awaited(name):
             continue
         if "teacher" in args and not names_a_run(name):
             check_architecture(name, read_config(name))
         else:
-            open_run(name, args.run_script)
+            check_model(name, args)
 
 
 def check_ahead(args: argparse.Namespace, problems: list[Problem], is_awaited: IsAwaited) -> None:

@@ -1,6 +1,7 @@
 """Examples as tokens, their order, and rows of them for the model.
 
 An example is one document as pretraining saw it: BOS, the prompt, the response, and the BOS that ends it.
+A Hugging Face model has its own tokens in their places.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eltkit.hub_tokenizer import HubTokenizer
 from eltkit.sample import Continuation, generate, prompt_tokens
 from train_elt import Model, Tokenizer
 
@@ -34,8 +36,10 @@ class Batch(NamedTuple):
     mask: Tensor  # [B, T]: 1 where the target is a token of the response
 
 
-def response_text(tokenizer: Tokenizer, prompt: str, response: Sequence[int]) -> str:
+def response_text(tokenizer: Tokenizer | HubTokenizer, prompt: str, response: Sequence[int]) -> str:
     """As `elt sample` prints it. Under CaseOps the prompt's last word may go on in capitals."""
+    if isinstance(tokenizer, HubTokenizer):
+        return tokenizer.text_after(tokenizer.prompt_tokens(prompt), response)
     continuation = Continuation(tokenizer, prompt, prompt_tokens(tokenizer, prompt))
     return "".join(map(continuation.add, response)) + continuation.end()
 
@@ -64,19 +68,23 @@ def draw(seed: int, step: int, size: int, count: int) -> list[int]:
     return [int(epoch_order(seed, n // count, count)[n % count]) for n in range(step * size, (step + 1) * size)]
 
 
+def batch_of(examples: Sequence[Example], numbers: list[int], device: torch.device) -> Batch:
+    width = max(examples[number].length for number in numbers)
+    rows = np.empty((len(numbers), width), np.int64)
+    mask = np.zeros((len(numbers), width), np.float32)
+    for row, number in enumerate(numbers):
+        prompt, response = example = examples[number]
+        # No loss sees the padding, but calibration does, so a short row repeats itself and stays real text.
+        rows[row] = np.resize(prompt + response, width)
+        mask[row, len(prompt) : example.length] = 1
+    return Batch(numbers, torch.from_numpy(rows).to(device), torch.from_numpy(mask).to(device)[:, 1:])
+
+
 def batches(examples: Sequence[Example], most_tokens: int, device: torch.device) -> Iterator[Batch]:
     """Examples of like length together, in batches of at most `most_tokens` or of one row."""
     order = sorted(range(len(examples)), key=lambda number: -examples[number].length)
     at = 0
     while at < len(order):
-        width = examples[order[at]].length
-        numbers = order[at : at + max(most_tokens // width, 1)]
-        rows = np.empty((len(numbers), width), np.int64)
-        mask = np.zeros((len(numbers), width), np.float32)
-        for row, number in enumerate(numbers):
-            prompt, response = example = examples[number]
-            # No loss sees the padding, but calibration does, so a short row repeats itself and stays real text.
-            rows[row] = np.resize(prompt + response, width)
-            mask[row, len(prompt) : example.length] = 1
-        yield Batch(numbers, torch.from_numpy(rows).to(device), torch.from_numpy(mask).to(device)[:, 1:])
+        numbers = order[at : at + max(most_tokens // examples[order[at]].length, 1)]
+        yield batch_of(examples, numbers, device)
         at += len(numbers)

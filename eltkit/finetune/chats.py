@@ -7,36 +7,15 @@ BOS, which nothing may cross, so one row could not both teach a turn to end and 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from eltkit.errors import require
+from eltkit.prompts import ChatPrompt, Turn
 from eltkit.recordfiles import value_text
 
 ASSISTANT = "assistant"
 ROLES = {"human": "user"} | dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "bot", "model"], ASSISTANT)
 CUE = "Assistant:"
-
-
-class Turn(NamedTuple):
-    role: str
-    text: str
-    is_learned: bool
-
-    @property
-    def line(self) -> str:
-        return f"{self.role.capitalize()}: {self.text}\n"
-
-
-class ChatPrompt(str):
-    """A prompt that remembers its turns, for a model with a chat template of its own."""
-
-    turns: list[Turn]
-
-
-def messages_of(prompt: str) -> list[dict[str, str]]:
-    if isinstance(prompt, ChatPrompt):
-        return [{"role": turn.role, "content": turn.text} for turn in prompt.turns]
-    return [{"role": "user", "content": prompt}]
 
 
 def content_text(content: object, subject: str) -> str:

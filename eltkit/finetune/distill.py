@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from eltkit.finetune.chats import ChatPrompt, messages_of
 from eltkit.finetune.journal import Journal, journal_path, open_journal
 from eltkit.finetune.options import Lesson
 from eltkit.finetune.records import MOST_EXAMPLE_CHARS, Problem
@@ -22,6 +21,7 @@ from eltkit.finetune.reward import Reward
 from eltkit.finetune.teachers import Reply, Teacher, Tick
 from eltkit.finetune.tuner import json_sha256
 from eltkit.outputs import staged_file
+from eltkit.prompts import ChatPrompt, messages_of
 from eltkit.runs.folder import json_object
 from train_elt import require
 

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eltkit.finetune.batches import Batch, Example, draw, respond, response_log_probs
+from eltkit.finetune.batches import Batch, Example, draw, respond
 from eltkit.finetune.options import Rollouts
 from eltkit.finetune.records import Problem
 from eltkit.finetune.reward import Reward
 from eltkit.finetune.tuner import Tuner
 from eltkit.runs import Run
-from eltkit.sample import Sampling, prompt_tokens
+from eltkit.sample import Sampling, ends_of, prompt_tokens
 from train_elt import Config, Model, Step, UserError
 
 STD_FLOOR = 1e-4
@@ -71,7 +71,7 @@ class Reinforced(Tuner):
             loops=self.rollouts.loops,
             sampling=Sampling(self.rollouts.temperature),
             generator=generator,
-            stop=self.cfg.bos_id,
+            stop=ends_of(self.tokenizer),
         )
         return numbers, list(map(Example, prompts, responses))
 
@@ -80,7 +80,7 @@ class Reinforced(Tuner):
 
     def log_probs(self, model: Model, batch: Batch) -> Tensor:
         """Under the distribution that is sampled. They are 0 outside the responses, so no ratio overflows there."""
-        return response_log_probs(model, batch, self.rollouts.loops, self.rollouts.temperature)
+        return self.response_log_probs(model, batch, self.rollouts.loops, self.rollouts.temperature)
 
     def improve(self, examples: list[Example], advantage: Tensor, step: int, progress: float) -> dict[str, Tensor]:
         """Update on some rollouts, and return the last update's terms: means over a response, then over responses."""

@@ -16,6 +16,8 @@ ROLLOUT_TOKENS = 64
 EVAL_TOKENS = 512  # a response that is cut off counts as wrong, so there must be room for a worked one
 PYTHON_VERIFIER = "python"
 MOST_USUAL_JOBS = 16
+USUAL_RANK = 16
+SFT_LOOPS = 3  # of a Hugging Face model
 LIMITS = {
     "--steps": 10_000_000,
     "--epochs": 1_000_000,
@@ -24,6 +26,7 @@ LIMITS = {
     "--max-tokens": 65_536,
     "--updates": 1000,
     "--loops": MOST_LOOPS,
+    "--rank": 1024,
     "--samples": 65_536,
     "--time-limit": 3600,
     "--memory-limit": 1_000_000,

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eltkit.errors import require
-from eltkit.finetune.chats import ASSISTANT, Turn, chat_pairs, chat_prompt, read_turns
+from eltkit.finetune.chats import ASSISTANT, chat_pairs, chat_prompt, read_turns
 from eltkit.finetune.exams import with_first_test
+from eltkit.prompts import Turn
 from eltkit.recordfiles import Record, read_records
 
 Pair = tuple[str, str]
@@ -129,7 +130,7 @@ class Reader:
 
     def pairs(self, path: Path) -> list[Pair]:
         examples = self.examples(path, RESPONSE_FIELDS, "--response-field")
-        return [(str(prompt), response) for _, (prompt, response) in examples]  # a conversation's turns are not kept
+        return [pair for _, pair in examples]
 
     def problems(self, path: Path, answered: bool = True, option: str = "--answer-field") -> list[Problem]:
         """Unless they are `answered`, a verifier judges, and a record needs only its prompt."""

@@ -21,6 +21,7 @@ from eltkit.finetune.batches import response_text
 from eltkit.finetune.options import ANY_FORMAT, PENALTY, PYTHON_VERIFIER, ROLLOUT_TOKENS, CodeLimits
 from eltkit.finetune.programs import PythonVerifier, python_verifier
 from eltkit.finetune.records import Problem
+from eltkit.sample import ends_of
 from train_elt import Tokenizer, UserError, require
 
 Verifier = Callable[[str, dict[str, Any]], Any]  # (response, record) -> a bool, or a number from 0 to 1
@@ -109,7 +110,7 @@ class Reward:
     def mark(self, tokenizer: Tokenizer, problem: Problem, response: Sequence[int]) -> Mark:
         """A response that was cut off at the limit is never well formatted."""
         judged = None
-        if response[-1] == tokenizer.bos_id:
+        if response[-1] in ends_of(tokenizer):
             text = response_text(tokenizer, problem.prompt, response)
             judged = self.correctness(problem, text, spaced_as_coded(tokenizer, problem.answer))
         correct = judged or 0.0

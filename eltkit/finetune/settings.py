@@ -9,6 +9,7 @@ from typing import Any
 
 from eltkit.runs import Run, is_record
 from eltkit.runs.folder import read_run
+from eltkit.sample import ends_of
 from train_elt import Config, require
 
 RATES = ("matrix_lr", "tied_embed_lr", "scalar_lr")
@@ -68,10 +69,12 @@ def require_settable(knobs: Mapping[str, str], settable: set[str]) -> None:
 
 def tuning_config(base: Run, lr_scale: float, knobs: Mapping[str, str], settable: set[str], **fields: Any) -> Config:
     """The starting run's settings, under the defaults of fine-tuning, under `fields`, under the user's knobs."""
-    require(base.tokenizer.bos_id >= 0, f"the tokenizer of {base.folder} has no BOS token to end a response with")
+    can_end = min(ends_of(base.tokenizer)) >= 0
+    require(can_end, f"the tokenizer of {base.folder} has no BOS token to end a response with")
     require_settable(knobs, settable)
     rates: dict[str, Any] = {name: rate * lr_scale for name, rate in pretraining_rates(base).items()}
     cfg = dataclasses.replace(base.cfg, **(DEFAULTS | rates | fields | base.script.given_knobs(knobs)))
     base.script.check_config(cfg)
-    base.script.check_cap(cfg)
+    if cfg.has_cap:
+        base.script.check_cap(cfg)
     return cfg

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from eltkit.finetune.batches import Example, draw, response_log_probs, response_text
+from eltkit.finetune.batches import Example, draw, response_text
 from eltkit.finetune.records import Pair
 from eltkit.finetune.settings import SETTABLE
 from eltkit.finetune.tuner import Tuner
+from eltkit.hub_tokenizer import HubTokenizer
 from eltkit.runs import Run
 from eltkit.sample import prompt_tokens
 from train_elt import KNOBS, Batch, Config, Model, Step, Tokenizer, require
@@ -32,12 +33,14 @@ def detached(tokenizer: Tokenizer, prompt: list[int], response: list[int]) -> li
     return [tokenizer.processor.piece_to_id(CASEOPS_ESCAPE), *response]
 
 
-def encode_pairs(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> list[Example]:
+def encode_pairs(tokenizer: Tokenizer | HubTokenizer, pairs: Sequence[Pair]) -> list[Example]:
     """A prompt is encoded alone, as a sampler will meet it.
 
     Its response is encoded after it, since most tokenizers add or strip a space at the start of a text. Only where a
     token would span the two is the response encoded alone.
     """
+    if isinstance(tokenizer, HubTokenizer):
+        return [Example(*tokenizer.pair_tokens(*pair)) for pair in pairs]
     joined = tokenizer.encode([prompt + response for prompt, response in pairs])
     apart = tokenizer.encode([response for _, response in pairs])
     examples = []
@@ -49,7 +52,7 @@ def encode_pairs(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> list[Example]:
     return examples
 
 
-def encode_each(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> Iterator[Example]:
+def encode_each(tokenizer: Tokenizer | HubTokenizer, pairs: Sequence[Pair]) -> Iterator[Example]:
     """Tokens take ten times the memory of their text, so a file's are never all kept."""
     for at in range(0, len(pairs), ENCODED_TOGETHER):
         yield from encode_pairs(tokenizer, pairs[at : at + ENCODED_TOGETHER])
@@ -76,8 +79,10 @@ def survey(tokenizer: Tokenizer, pairs: Sequence[Pair], cfg: Config) -> Survey:
     return found
 
 
-def coded_bytes(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> int:
+def coded_bytes(tokenizer: Tokenizer | HubTokenizer, pairs: Sequence[Pair]) -> int:
     """The bytes that the responses' tokens stand for, which are fewer than the file's if the tokenizer is lossy."""
+    if isinstance(tokenizer, HubTokenizer):
+        return sum(len(tokenizer.text_after(*example).encode()) for example in encode_each(tokenizer, pairs))
     total = 0
     for (_, text), (prompt, response) in zip(pairs, encode_each(tokenizer, pairs), strict=True):
         require(
@@ -154,7 +159,7 @@ class Supervised(Tuner):
     def score(self, model: Model) -> tuple[float, float]:
         """Nats a token and bits a byte, on the held-out responses."""
         examples = list(encode_each(self.tokenizer, self.held_out))
-        nats = -sum(response_log_probs(model, batch).sum().item() for batch in self.batches(examples))
+        nats = -sum(self.response_log_probs(model, batch).sum().item() for batch in self.batches(examples))
         return nats / sum(len(example.response) for example in examples), nats / math.log(2) / self.held_out_bytes
 
     def validate(self) -> None:

@@ -11,19 +11,21 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from eltkit.errors import first_line
 from eltkit.finetune.batches import respond, response_text
-from eltkit.finetune.chats import messages_of
 from eltkit.finetune.options import Lesson
 from eltkit.finetune.records import Problem
 from eltkit.finetune.reward import spaced_as_coded
-from eltkit.runs import Run, open_run
-from eltkit.runs.folder import MODEL, folder_of, is_run
-from eltkit.sample import Sampling, prompt_tokens
+from eltkit.finetune.starts import open_to_answer
+from eltkit.hub_tokenizer import HubTokenizer
+from eltkit.runs import Run
+from eltkit.runs.folder import MODEL, folder_of, is_adapter, is_run
+from eltkit.sample import Sampling, ends_of, prompt_tokens
 from eltkit.score.cache import identity
-from eltkit.score.hub import first_line, load_pretrained
+from eltkit.score.hub import load_pretrained, native_dtype
 from eltkit.score.network import best_device
 from eltkit.score.pretrained import longest_window
-from train_elt import Config, UserError, compute_dtype, require
+from train_elt import UserError, require
 
 STOP_EVERY = 8  # tokens between two searches for --stop, each of which decodes the responses
 
@@ -63,13 +65,13 @@ class RunTeacher:
 
     def answer(self, problems: Sequence[Problem], generator: torch.Generator, tick: Tick) -> list[Reply]:
         lesson = self.lesson
-        end = self.tokenizer.bos_id
+        ends = ends_of(self.tokenizer)
         prompts = [prompt_tokens(self.tokenizer, problem.prompt) for problem in problems]
-        options = dict(loops=lesson.loops, sampling=sampling_of(lesson), generator=generator, stop=end)
+        options = dict(loops=lesson.loops, sampling=sampling_of(lesson), generator=generator, stop=ends)
         responses = respond(self.model, prompts, lesson.max_tokens, **options)
         tick(sum(map(len, responses)))
         replies = [
-            Reply(response_text(self.tokenizer, problem.prompt, tokens), ended=tokens[-1] == end)
+            Reply(response_text(self.tokenizer, problem.prompt, tokens), ended=tokens[-1] in ends)
             for problem, tokens in zip(problems, responses, strict=True)
         ]
         return [up_to_stop(reply, lesson) for reply in replies]
@@ -124,42 +126,24 @@ class Rows:
 class HubTeacher:
     def __init__(self, name: str, lesson: Lesson) -> None:
         require(not lesson.loops, f"--loops is for a run of ours, and {name} is none")
-        model, self.tokenizer = load_pretrained(name)
+        model, tokenizer = load_pretrained(name)
         keeps_keys = cache_name(model) and hasattr(model.config.get_text_config(), "num_attention_heads")
         require(keeps_keys, f"{name} cannot teach: a {model.config.model_type} model has no cache of keys and values")
         self.name = name
         self.lesson = lesson
         self.weights = identity(model, "")
-        self.model = on_best_device(model)
-        self.chats = bool(self.tokenizer.chat_template) and lesson.chat_template
+        self.model = model.to(best_device()) if native_dtype(model) == model.dtype else model.float()
+        self.tokenizer = HubTokenizer(name, tokenizer, model, lesson.chat_template)
         self.positions = longest_window(model.config) or torch.inf
-        listed = model.generation_config.eos_token_id
-        self.ends = {self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
-
-    def prompt_tokens(self, problem: Problem) -> list[int]:
-        if not self.chats:
-            return self.tokenizer.encode(problem.prompt)
-        try:
-            messages = messages_of(problem.prompt)
-            return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        except Exception as error:  # a template raises whatever it likes
-            problem_text = f"{problem.place}: the chat template of {self.name} refuses it ({first_line(error)})"
-            raise UserError(f"{problem_text}; --no-chat-template goes without") from None
 
     def reply(self, prompt: list[int], response: list[int]) -> Reply:
-        """A plain prompt is decoded with its response, whose first space the tokenizer might otherwise drop."""
-        ended = bool(response) and response[-1] in self.ends
-        before = [] if self.chats else prompt
-        whole = before + (response[:-1] if ended else response)
-        opening, text = self.tokenizer.batch_decode(
-            [before, whole], skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-        return up_to_stop(Reply(text[len(opening) :], ended), self.lesson)
+        ended = bool(response) and response[-1] in self.tokenizer.ends
+        return up_to_stop(Reply(self.tokenizer.text_after(prompt, response), ended), self.lesson)
 
     def goes_on(self, prompt: list[int], response: list[int]) -> bool:
         if len(response) >= min(self.lesson.max_tokens, self.positions - len(prompt)):
             return False
-        if response and response[-1] in self.ends:
+        if response and response[-1] in self.tokenizer.ends:
             return False
         looks_for_stop = self.lesson.stop and len(response) % STOP_EVERY == STOP_EVERY - 1
         return not (looks_for_stop and self.reply(prompt, response).ended)
@@ -186,7 +170,7 @@ class HubTeacher:
             rows.feed(tokens[going, None])
 
     def answer(self, problems: Sequence[Problem], generator: torch.Generator, tick: Tick) -> list[Reply]:
-        prompts = [self.prompt_tokens(problem) for problem in problems]
+        prompts = [self.tokenizer.prompt_tokens(problem.prompt) for problem in problems]
         try:
             responses = self.generate(prompts, generator, tick)
         except (IndexError, RuntimeError) as error:
@@ -198,17 +182,13 @@ class HubTeacher:
         return answer
 
 
-def on_best_device(model: Any) -> Any:
-    """In the precision in which it is stored, unless a CPU would have to emulate that."""
-    device = best_device()
-    is_native = device.type == "cuda" or model.dtype == compute_dtype(Config(), device)
-    return model.to(device) if is_native else model.float()
-
-
 def names_a_run(name: str) -> bool:
+    """Or a fine-tuning."""
     folder = folder_of(Path(name))
-    return is_run(folder) or (folder / MODEL).exists()
+    return is_run(folder) or (folder / MODEL).exists() or is_adapter(folder)
 
 
 def open_teacher(name: str, lesson: Lesson, run_script: bool) -> Teacher:
-    return RunTeacher(open_run(name, run_script), lesson) if names_a_run(name) else HubTeacher(name, lesson)
+    if not names_a_run(name):
+        return HubTeacher(name, lesson)
+    return RunTeacher(open_to_answer(name, lesson.chat_template, run_script), lesson)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eltkit.finetune.batches import Batch, Example, batches, respond
+from eltkit.finetune.batches import Batch, Example, batches, respond, response_log_probs
 from eltkit.finetune.settings import pretraining_rates, stored_options
 from eltkit.runs import Run
 from eltkit.scripts import with_own_base
@@ -56,13 +56,13 @@ class Tuner(Trainer):
     """A subclass gives `learn`, `notes` and `calibration_examples`."""
 
     folder: TuningFolder
+    last_file = "model.elt"
+    response_log_probs = staticmethod(response_log_probs)
 
     def __init__(self, base: Run, cfg: Config, method: str, data: object, **options: Any) -> None:
         """`data` and `options` are, as JSON, all that decides the weights besides the knobs."""
-        script = base.script
-        folder = with_own_base(TuningFolder, RunFolder, script.RunFolder)  # which keeps that script
-        super().__init__(cfg, folder(Path(cfg.out_dir), script.World.join({})), base.tokenizer)
         self.base = base
+        super().__init__(cfg, self.open_folder(Path(cfg.out_dir)), base.tokenizer)
         self.options: dict[str, Any] = {
             "method": method,
             "data": json_sha256(data),
@@ -72,6 +72,17 @@ class Tuner(Trainer):
         }
         for model in self.model, self.optimizer.average:
             model.load_state_dict(base.model.state_dict())
+
+    def open_folder(self, path: Path) -> TuningFolder:
+        script = self.base.script
+        folder = with_own_base(TuningFolder, RunFolder, script.RunFolder)  # which keeps that script
+        return folder(path, script.World.join({}))
+
+    def hashes(self) -> dict[str, str]:
+        return {"tokenizer": self.tokenizer.sha256, "train": self.options["data"], "val": ""}
+
+    def keep_tokenizer(self) -> None:
+        self.folder.write("tokenizer.model", self.tokenizer.proto)
 
     def notes(self) -> Iterator[str]:
         """Lines about the data, to open the log."""
@@ -128,15 +139,14 @@ class Tuner(Trainer):
         self.log(f"{self.folder.path / 'model.elt'}: {len(artifact):,} bytes")
 
     def tune(self) -> None:
-        """Leave model.elt in the folder, doing only what an earlier start has not."""
-        cfg, folder, tokenizer = self.cfg, self.folder, self.base.tokenizer
+        """Leave the model in the folder, doing only what an earlier start has not."""
+        cfg, folder = self.cfg, self.folder
         folder.require_room(self.options["method"], cfg.resume)
-        hashes = {"tokenizer": tokenizer.sha256, "train": self.options["data"], "val": ""}
-        with folder.claimed(cfg, hashes, last_file="model.elt", finetune=self.options):
-            if folder.has("model.elt"):
+        with folder.claimed(cfg, self.hashes(), last_file=self.last_file, finetune=self.options):
+            if folder.has(self.last_file):
                 print(f"{folder.path} is already finished")
                 return
-            folder.write("tokenizer.model", tokenizer.proto)
+            self.keep_tokenizer()
             self.log(
                 f"{self.options['method']} from {self.base.folder}, steps:{cfg.iterations} seed:{cfg.seed} "
                 f"matrix_lr:{cfg.matrix_lr:.3g} device:{self.world.device.type} folder:{folder.path}"

@@ -181,7 +181,7 @@ class EltStage(Stage):
     CHOICES = [name for name in COMMANDS if name not in ("bench", "pipeline")]
     GO_ON_UNASKED = "sweep", "record"  # any other command that can go on has --resume
     # Arguments that may be paths, and may be something else, such as a name on the hub.
-    MAYBE_PATHS = "model", "teacher", "tokenizer", "verifier", "groups", "settings", "vary", "arm"
+    MAYBE_PATHS = "model", "models", "teacher", "tokenizer", "verifier", "groups", "settings", "vary", "arm"
     OUTPUTS = "tensorboard", "output", "out"  # the first that is given counts
     # With this kit first on the path, and not the folder of the pipeline's file, as `python -m` would have it.
     MAIN = "import sys; sys.path[0] = sys.argv.pop(1); from eltkit.cli import main; main()"

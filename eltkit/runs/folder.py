@@ -22,6 +22,8 @@ TRAINING = "training.json"
 MODEL = "model.elt"
 TOKENIZER = "tokenizer.model"
 RESULT = "result.json"
+ADAPTER = "adapter.json"  # in place of a model, a fine-tuning of a Hugging Face model leaves these two
+ADAPTER_WEIGHTS = "adapter.safetensors"
 FAILURE = "failure.json"  # a sweep leaves it in a run that ended without a score
 RUN_FILES = (FAILURE, CONFIG, METRICS, TRAINING, MODEL, RESULT)  # all that the reader opens in a run's folder
 
@@ -107,10 +109,18 @@ def is_run(folder: Path) -> bool:
     return has_started or any((folder / name).is_file() for name in (METRICS, RESULT, FAILURE, SUBMISSION))
 
 
+def is_adapter(folder: Path) -> bool:
+    """Whether it holds a fine-tuning of a Hugging Face model, finished or not."""
+    if not folder.is_dir():
+        return False
+    has_files = (folder / ADAPTER).exists() or (folder / ADAPTER_WEIGHTS).exists()
+    return has_files or "adapter" in (read_figures(folder / CONFIG) or {}).get("finetune", {})
+
+
 def is_finished(folder: Path) -> bool:
     """A run ends with its result. Fine-tuning has none, and ends with its model."""
     if "finetune" in (read_figures(folder / CONFIG) or {}):
-        return (folder / MODEL).exists()
+        return (folder / MODEL).exists() or (folder / ADAPTER_WEIGHTS).exists()
     return (folder / RESULT).exists() or is_record(folder)
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from eltkit.artifact import is_fingerprinted
 from eltkit.errors import require, user_error
 from eltkit.runs import released
-from eltkit.runs.folder import CONFIG, MODEL, TOKENIZER, folder_of, is_record, read_figures, read_settings
+from eltkit.runs.folder import CONFIG, MODEL, TOKENIZER, folder_of, is_adapter, is_record, read_figures, read_settings
 from eltkit.scripts import Script, load_script, require_drivable, script_of
 
 if TYPE_CHECKING:
@@ -114,6 +114,8 @@ def open_run(path: Path | str, run_script: bool = False) -> Run:
     from train_elt import read_file, read_prefix
 
     folder = folder_of(Path(path))
+    takers = "only `elt finetune`, `elt sample` and `elt export` take those"
+    require(not is_adapter(folder), f"{folder} holds adapters for a Hugging Face model, and no {MODEL}: {takers}")
     require((folder / MODEL).is_file(), f"{folder} holds no {MODEL}: name the folder of a finished run")
     blob = read_file(folder / MODEL, "the artifact")
     read_prefix(blob)  # damage is named before any script is chosen

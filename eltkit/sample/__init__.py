@@ -5,13 +5,14 @@ from __future__ import annotations
 import codecs
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from eltkit.arguments import MOST_LOOPS
+from eltkit.hub_tokenizer import HubContinuation, HubTokenizer
 from eltkit.kvcache import MOST_REWOUND, Cache, Rereader, decoding, open_cache
 from eltkit.runs import Run
 from eltkit.sample.speculative import speculate
@@ -77,9 +78,10 @@ def stream_tokens(
     loops: int = 0,
     sampling: Sampling = UNCHANGED,
     generator: torch.Generator | None = None,
-    stop: int | None = None,
+    stop: int | Collection[int] | None = None,
 ) -> Iterator[dict[int, int]]:
-    """Each step's new tokens, by their row's index in `prompts`. A row ends once it has drawn `stop`."""
+    """Each step's new tokens, by their row's index in `prompts`. A row ends once it has drawn a `stop`."""
+    stops = set(stop) if isinstance(stop, Collection) else {stop}
     vocab_size = model.shape.vocab_size
     require(0 <= loops <= MOST_LOOPS, f"{loops} passes are impossible: give 1 to {MOST_LOOPS}, or 0 for L_MAX")
     require(loops <= 1 or model.shape.l_max > 1, "this model is flat (L_MAX=1), so it has only one pass")
@@ -91,7 +93,7 @@ def stream_tokens(
             rounds = speculate(model, prompt, loops, sampling.lookahead)
             for token in itertools.islice(itertools.chain.from_iterable(rounds), max_tokens):
                 yield {row: token}
-                if token == stop:
+                if token in stops:
                     break
         return
     cache = open_cache(model, loops)
@@ -107,11 +109,11 @@ def stream_tokens(
                 logits = model.logits(cache.feed(tokens[:, None])[:, 0], tokens)
             tokens = sampling.draw(logits, generator)
             step = dict(zip(live, tokens.tolist(), strict=True))
-            if stop is not None and stop in step.values():
-                going = (tokens != stop).nonzero()[:, 0]
+            if not stops.isdisjoint(step.values()):
+                going = tokens.new_tensor([at for at, row in enumerate(live) if step[row] not in stops])
                 cache.select(going)
                 tokens = tokens[going]
-                live = [row for row in live if step[row] != stop]
+                live = [row for row in live if step[row] not in stops]
         yield step
 
 
@@ -123,7 +125,7 @@ def generate(
     loops: int = 0,
     sampling: Sampling = UNCHANGED,
     generator: torch.Generator | None = None,
-    stop: int | None = None,
+    stop: int | Collection[int] | None = None,
 ) -> list[list[int]]:
     """Each prompt's new tokens. They end with `stop` if it was drawn."""
     rows: list[list[int]] = [[] for _ in prompts]
@@ -134,12 +136,19 @@ def generate(
     return rows
 
 
-def prompt_tokens(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    """A prompt as the start of a document."""
+def ends_of(tokenizer: Tokenizer | HubTokenizer) -> set[int]:
+    """The tokens that end a text."""
+    return tokenizer.ends if isinstance(tokenizer, HubTokenizer) else {tokenizer.bos_id}
+
+
+def prompt_tokens(tokenizer: Tokenizer | HubTokenizer, prompt: str) -> list[int]:
+    """A prompt as the start of a document, or of a chat."""
     try:
         prompt.encode()
     except UnicodeEncodeError:
         raise UserError(f"the prompt {prompt!a} is not UTF-8") from None
+    if isinstance(tokenizer, HubTokenizer):
+        return tokenizer.prompt_tokens(prompt)
     opening = [tokenizer.bos_id] if tokenizer.bos_id >= 0 else []
     return opening + tokenizer.encode([prompt])[0]
 
@@ -165,14 +174,22 @@ class Continuation:
         return self.decoder.decode(b"", final=True)
 
 
+def continuation_of(
+    tokenizer: Tokenizer | HubTokenizer, prompt: str, tokens: Sequence[int]
+) -> Continuation | HubContinuation:
+    if isinstance(tokenizer, HubTokenizer):
+        return HubContinuation(tokenizer, tokens)
+    return Continuation(tokenizer, prompt, tokens)
+
+
 def stream_batch(
     run: Run, prompts: Sequence[str], max_tokens: int, loops: int, sampling: Sampling, generator: torch.Generator
 ) -> Iterator[tuple[int, str]]:
     tokenizer = run.tokenizer
     rows = [prompt_tokens(tokenizer, prompt) for prompt in prompts]
-    continuations = [Continuation(tokenizer, *pair) for pair in zip(prompts, rows, strict=True)]
+    continuations = [continuation_of(tokenizer, *pair) for pair in zip(prompts, rows, strict=True)]
     for step in stream_tokens(
-        run.model, rows, max_tokens, loops=loops, sampling=sampling, generator=generator, stop=tokenizer.bos_id
+        run.model, rows, max_tokens, loops=loops, sampling=sampling, generator=generator, stop=ends_of(tokenizer)
     ):
         for row, token in step.items():
             if text := continuations[row].add(token):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import shutil
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -22,12 +23,16 @@ SPARE_BYTES = 2**31  # the cache stops growing when its disk has no more than th
 CHECKSUM_BYTES = 4
 
 
-def identity(model: nn.Module, settings: str) -> str:
-    digest = hashlib.sha256(f"{FORMAT} {settings}".encode())
-    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+def tensors_sha256(tensors: Iterable[tuple[str, Tensor]], preface: str = "") -> str:
+    digest = hashlib.sha256(preface.encode())
+    for name, tensor in tensors:
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(tensor.detach().flatten().cpu().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:32]
+    return digest.hexdigest()
+
+
+def identity(model: nn.Module, settings: str) -> str:
+    return tensors_sha256([*model.named_parameters(), *model.named_buffers()], f"{FORMAT} {settings}")[:32]
 
 
 def checksum(path: Path, body: bytes | memoryview) -> bytes:

@@ -5,20 +5,25 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from train_elt import UserError, require
+import torch
+
+from eltkit.errors import first_line
+from eltkit.score.network import best_device
+from train_elt import Config, UserError, compute_dtype, require
 
 
-def load_pretrained(name: str) -> tuple[Any, Any]:
+def load_pretrained(name: str, revision: str = "") -> tuple[Any, Any]:
     """The model, on the CPU and in the precision in which it is stored, and its tokenizer."""
     import transformers  # an extra, and slow to import
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    check_architecture(name, read_config(name))
+    check_architecture(name, read_config(name, revision))
+    options: dict[str, Any] = dict(revision=revision or "main", trust_remote_code=False)
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name, trust_remote_code=False, output_loading_info=True, ignore_mismatched_sizes=True
+            name, **options, output_loading_info=True, ignore_mismatched_sizes=True
         )
     except Exception as error:  # each format of file has errors of its own
         raise UserError(f"{name} cannot be loaded: {first_line(error)}") from None
@@ -31,11 +36,14 @@ def load_pretrained(name: str) -> tuple[Any, Any]:
     return model.eval().requires_grad_(False), tokenizer
 
 
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+def native_dtype(model: Any) -> torch.dtype:
+    """The precision in which it is stored, unless a CPU would have to emulate that."""
+    device = best_device()
+    is_native = device.type == "cuda" or model.dtype == compute_dtype(Config(), device)
+    return model.dtype if is_native else torch.float32
 
 
-def read_config(name: str) -> dict[str, Any]:
+def read_config(name: str, revision: str = "") -> dict[str, Any]:
     from huggingface_hub import errors, hf_hub_download
     from transformers import PreTrainedConfig
 
@@ -43,7 +51,7 @@ def read_config(name: str) -> dict[str, Any]:
         require(Path(name, "config.json").is_file(), f"{name} is no Hugging Face folder: it holds no config.json")
     else:
         try:
-            hf_hub_download(name, "config.json")
+            hf_hub_download(name, "config.json", revision=revision or "main")
         except errors.HFValidationError:
             raise UserError(f"{name} is no folder, and no name of a model on the hub") from None
         except errors.GatedRepoError:
@@ -56,7 +64,7 @@ def read_config(name: str) -> dict[str, Any]:
         except errors.HfHubHTTPError:
             raise UserError(f"{name} is no folder, and the hub has no such model that you may read") from None
     try:
-        return PreTrainedConfig.get_config_dict(name)[0]
+        return PreTrainedConfig.get_config_dict(name, revision=revision or "main")[0]
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"the config.json of {name} cannot be read: {first_line(error)}") from None
 

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from eltkit.errors import first_line
 from eltkit.score.cache import Cache, identity
-from eltkit.score.hub import first_line, load_pretrained
+from eltkit.score.hub import load_pretrained
 from eltkit.score.network import Function, Network, best_device
 from eltkit.score.vocabulary import TransformersVocabulary
 from train_elt import Config, UserError, compute_dtype, require

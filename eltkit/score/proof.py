@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eltkit.score.hub import first_line
+from eltkit.errors import first_line
 from eltkit.score.network import Function, Network
 from train_elt import Probe, UserError, prove
 

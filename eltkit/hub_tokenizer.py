@@ -1,0 +1,82 @@
+"""A Hugging Face tokenizer, with the way in which its model reads a prompt and ends a response."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from eltkit.errors import first_line, user_error
+from eltkit.prompts import messages_of
+
+JOINING_SPACE = re.compile(r"\A (?=\S)")  # it parts a response from a plain prompt, and a chat's turn needs none
+
+
+class HubTokenizer:
+    """`encode` and `decode` are as the script's Tokenizer has them."""
+
+    def __init__(self, name: str, inner: Any, model: Any, chat_template: bool) -> None:
+        self.name = name
+        self.inner = inner
+        self.chats = bool(inner.chat_template) and chat_template
+        listed = model.generation_config.eos_token_id
+        self.ends = {inner.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.inner(list(texts), add_special_tokens=False)["input_ids"]
+
+    def decode(self, tokens: Sequence[int]) -> bytes:
+        return self.inner.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).encode()
+
+    def laid_out(self, prompt: str) -> str:
+        """All the text before a response."""
+        if not self.chats:
+            return prompt
+        try:
+            return self.inner.apply_chat_template(messages_of(prompt), add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # a template raises whatever it likes
+            problem = f"the chat template of {self.name} refuses the prompt {prompt[:80]!a} ({first_line(error)})"
+            raise user_error(f"{problem}; --no-chat-template goes without") from None
+
+    def text_tokens(self, text: str) -> list[int]:
+        """A template writes its own special tokens. An empty text is the start of a document, as after an EOS."""
+        return self.inner.encode(text, add_special_tokens=not self.chats) or [self.inner.eos_token_id]
+
+    def prompt_tokens(self, prompt: str) -> list[int]:
+        return self.text_tokens(self.laid_out(prompt))
+
+    def pair_tokens(self, prompt: str, response: str) -> tuple[list[int], list[int]]:
+        """The response is encoded after its prompt unless a token would span the two, and ends with EOS."""
+        opening = self.laid_out(prompt)
+        if self.chats:
+            response = JOINING_SPACE.sub("", response)
+        first = self.text_tokens(opening)
+        whole = self.text_tokens(opening + response)
+        rest = whole[len(first) :] if whole[: len(first)] == first else self.encode([response])[0]
+        return first, [*rest, self.inner.eos_token_id]
+
+    def text_after(self, prompt: Sequence[int], response: Sequence[int]) -> str:
+        """A plain prompt is decoded with its response, whose first space the tokenizer might otherwise drop."""
+        before = [] if self.chats else list(prompt)
+        whole = before + [token for token in response if token not in self.ends]
+        return self.decode(whole).decode()[len(self.decode(before).decode()) :]
+
+
+class HubContinuation:
+    """The text that follows a prompt, a token at a time."""
+
+    def __init__(self, tokenizer: HubTokenizer, prompt: Sequence[int]) -> None:
+        self.tokenizer = tokenizer
+        self.prompt = prompt
+        self.tokens: list[int] = []
+        self.shown = 0  # characters
+
+    def add(self, token: int) -> str:
+        self.tokens.append(token)
+        text = self.tokenizer.text_after(self.prompt, self.tokens).rstrip("\ufffd")  # a character may span tokens
+        new = text[self.shown :]
+        self.shown += len(new)
+        return new
+
+    def end(self) -> str:
+        return self.tokenizer.text_after(self.prompt, self.tokens)[self.shown :]
