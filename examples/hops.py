@@ -4,7 +4,8 @@ A problem is a shuffled table of letters, and a letter to follow through it for 
 
     C D, A C, D B, B A. 2 from A:       and the answer is " D"
 
-No step is written down, so the model's depth has to take them. No table is in two files.
+No step is written down, so the model's depth has to take them. No table is in two files. A table is one cycle, so
+hops past half its size can be taken backwards in fewer steps.
 """
 
 import argparse

@@ -55,8 +55,9 @@ def save_base(folder, kind="llama", tokenizer=None, seed=0, **settings):
     return str(folder)
 
 
-def stirred(base, loops=3):
-    adapted = open_base(base, loops=loops, rank=4)
+def stirred(base, **options):
+    adapted = open_base(base, loops=3, rank=4, **options)
+    adapted.model.raise_level(0.2, 1)
     for parameter in adapted.model.parameters():
         parameter.add_(torch.randn_like(parameter) * 0.2)
     return adapted

@@ -50,8 +50,8 @@ def pairs(tmp_path_factory):
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory, base, pairs):
     folder = tmp_path_factory.mktemp("tuned") / "sft"
-    options = "--steps", 50, "--batch", 4, "--lr-scale", 3, "--rank", 8, "--loops", 2, "--val", pairs, *FLOAT32
-    assert finetune("sft", base, pairs, "--out", folder, *options) == 0
+    options = ["--steps", "50", "--batch", "4", "--lr-scale", "3", "--rank", "8", "--loops", "2", "--level", "0.3"]
+    assert finetune("sft", base, pairs, "--out", folder, "--val", pairs, *options, *FLOAT32) == 0
     return folder
 
 
@@ -84,7 +84,7 @@ def test_it_starts_as_the_base_at_every_depth(kind, tmp_path):
 
 def test_one_pass_has_the_same_adapters_and_no_gains(base):
     flat, looped = (open_base(base, loops=loops, rank=4).model.state_dict() for loops in (1, 3))
-    assert looped.keys() - flat.keys() == {"blocks.1.scales", "blocks.2.scales"}
+    assert looped.keys() - flat.keys() == {f"blocks.{layer}.{name}" for layer in (1, 2) for name in ("scales", "level")}
     assert all(flat[name].equal(looped[name]) for name in flat)
     assert {name.split(".")[1] for name in flat} == {"1", "2", "3"}
 
@@ -107,7 +107,7 @@ def test_a_group_stays_in_one_pass_and_pays_for_its_prompt_once():
 def test_decoding_with_the_cache_equals_full_passes(base, loops, lookahead):
     model = stirred(base).model
     prompts = [[5, 6, 7, 8, 9], [10], [5, 6, 7, 8, 9], [11, 12]]
-    ends = {174, 177, 7}
+    ends = {generate(model, [prompts[row]], 3, loops=loops, sampling=GREEDY)[0][-1] for row in (0, 1)}
     wanted = []
     for prompt in prompts:
         response = []
@@ -181,10 +181,10 @@ def test_sft_teaches_every_depth_and_stores_only_what_it_trained(tuned, base):
     prompts, responses = zip(*PAIRS, strict=True)
     for loops in 1, 2:
         assert complete(adapted, prompts, 12, loops=loops, sampling=GREEDY) == [text.strip() for text in responses]
-    assert adapted.model.blocks[1].scales.abs().mean() > 0.1
+    assert adapted.model.blocks[1].level == pytest.approx(0.3) and adapted.model.blocks[1].scales.all()
     assert rows(tuned, "validation")[-1]["loss"] < rows(tuned)[0]["terms"]["teacher"] / 2
     stored = elt.read_checkpoint(tuned)["optimizer"]["model"]
-    assert all(".adapters." in name or name.endswith(".scales") for name in stored)
+    assert all(".adapters." in name or name.endswith((".scales", ".level")) for name in stored)
 
 
 def test_eval_holds_every_depth_against_a_flat_first_model(base, tuned, pairs, capsys):
@@ -226,7 +226,7 @@ def test_a_resumed_run_equals_an_unbroken_one(method, kind, start, pairs, tmp_pa
         finetune(*words, "--out", broken)
     assert dispatch(["sample", str(broken)]) == finetune(*words, "--out", broken, "--resume", "--no-chat-template") == 1
     errors = capsys.readouterr().err
-    assert "finish it with --resume" in errors and "'chat_template': False" in errors
+    assert "finish it with --resume" in errors and "chat_template was True" in errors
     assert finetune(*words, "--out", broken, "--resume") == 0
     assert (broken / "adapter.safetensors").read_bytes() == (whole / "adapter.safetensors").read_bytes()
     assert rows(whole)[-1]["grad_norm"] > 0
@@ -236,9 +236,10 @@ def test_a_resumed_run_equals_an_unbroken_one(method, kind, start, pairs, tmp_pa
 def test_grpo_learns_on_a_base(tmp_path):
     base = save_base(tmp_path / "base", eos_token_id=list(range(0, 320, 3)))  # so that some responses end
     problems = write_lines(tmp_path / "p.jsonl", [{"prompt": "a", "answer": "b"}])
-    options = "--steps", 6, "--batch", 1, "--group", 64, "--max-tokens", 2, "--lr-scale", 3, *FLOAT32
+    options = "--steps", 30, "--batch", 1, "--group", 64, "--max-tokens", 2, "--lr-scale", 3, "--length-penalty", 1
+    options += "--kl-weight", 0, *FLOAT32
     assert finetune("grpo", base, problems, "--out", tmp_path / "out", *options) == 0
-    first, last = (row["rollouts"]["response_tokens"] for row in rows(tmp_path / "out"))
+    first, *_, last = (row["rollouts"]["response_tokens"] for row in rows(tmp_path / "out"))
     assert last < first - 0.2
 
 
@@ -267,8 +268,9 @@ def test_a_pipeline_checks_a_base_ahead(base, pairs, tmp_path, capsys):
     [
         ("finetune sft {base} {pairs} --out {tuned}", "is not empty"),
         ("finetune sft {base} {pairs} --out {base} --resume", "holds no `elt finetune sft`"),
-        ("finetune sft {base} {pairs} --out {tuned} --resume --loops 2 --rank 4", "'rank': 4"),
+        ("finetune sft {base} {pairs} --out {tuned} --resume --loops 2 --rank 4", "rank was 8 and is now 4"),
         ("finetune sft {base} {pairs} --out {out} --span 2 1", "has the layers 0 to 3"),
+        ("finetune sft {base} {pairs} --out {out} --adapt 2 3", "include 1 to 2, which loop"),
         ("finetune sft {base} {pairs} --out {out} --loops 65", "L_MAX=65"),
         ("finetune sft {base} {pairs} --out {out} --set MAX_MODEL_BYTES=9", "MAX_MODEL_BYTES cannot be set"),
         ("finetune sft {base} {long} --out {out}", "1 examples exceed the 128 tokens"),

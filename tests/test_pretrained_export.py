@@ -57,7 +57,7 @@ def test_a_merged_folder_is_a_stock_model(kind, loops, settings, tmp_path):
 @pytest.mark.parametrize("kind, options, loops", [("llama", [], 3), ("llama", ["--loops", 1], 1), ("qwen3", [], 1)])
 def test_stock_peft_loads_the_adapter_as_its_card_says(kind, options, loops, tmp_path, capsys):
     pytest.importorskip("peft")
-    adapted = stirred(save_base(tmp_path / "base", kind))
+    adapted = stirred(save_base(tmp_path / "base", kind), adapt=(1, 2) if loops > 1 else (0, 3))
     folder = exported(tmp_path, adapted, "out", "--format", "peft", *options)
     assert f"gives L = {loops}," in capsys.readouterr().out
     names = {"DIR": folder}

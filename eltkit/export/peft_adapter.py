@@ -63,9 +63,10 @@ def adapter_weights(model: LoopedModel, loops: int) -> dict[str, Tensor]:
 
 def adapter_config(adapted: Adapted, loops: int) -> Any:
     design = adapted.design
-    shape = adapted.model.shape
+    model = adapted.model
+    blocks = [model.blocks[place.layer] for place in places_of(model, loops)]
     span = design.first, design.last + 1
-    stretches = [(0, design.first), *[span] * loops, (design.last + 1, shape.num_layers)]
+    stretches = [(0, design.first), *[span] * loops, (design.last + 1, model.shape.num_layers)]
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
         base_model_name_or_path=design.base,
@@ -73,7 +74,7 @@ def adapter_config(adapted: Adapted, loops: int) -> Any:
         r=design.rank,
         lora_alpha=design.rank,
         target_modules=list(MATRICES),
-        layers_to_transform=list(range(design.first, shape.layers_run(loops))),
+        layers_to_transform=[number for number, block in enumerate(blocks) if block.adapters],
         layer_replication=stretches if loops > 1 else None,
         use_dora=loops > 1,
         inference_mode=True,

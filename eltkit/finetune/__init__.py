@@ -23,6 +23,7 @@ from eltkit.finetune.options import (
     PENALTY,
     ROLLOUT_TOKENS,
     SFT_LOOPS,
+    USUAL_LEVEL,
     USUAL_RANK,
     CodeLimits,
     Lesson,
@@ -38,7 +39,7 @@ from eltkit.textfiles import DECOMPRESSORS, add_encoding
 MODELS = "a run, a fine-tuning, or a Llama or Qwen: its folder, or its name on the Hugging Face Hub"
 
 
-def add_tuning(parser: argparse.ArgumentParser, data: str, lr_scale: float, loops: int) -> Any:
+def add_tuning(parser: argparse.ArgumentParser, data: str, lr_scale: float) -> Any:
     """Returns the group of the options for new adapters."""
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODELS)
@@ -49,10 +50,10 @@ def add_tuning(parser: argparse.ArgumentParser, data: str, lr_scale: float, loop
     add_number(parser, "--seed", 0, 0, "of the data's order, the student's depths and the rollouts")
     add("--set", action="append", default=[], metavar="KNOB=VALUE", help="a knob, such as MAX_MODEL_BYTES=500000")
     base = parser.add_argument_group("a Llama or Qwen")
-    span = "the looped layers, from 0; these and all above them get adapters (the middle third)"
-    base.add_argument("--span", type=at_least(0), nargs=2, metavar=("FIRST", "LAST"), help=span)
+    layers: dict[str, Any] = dict(type=at_least(0), nargs=2, metavar=("FIRST", "LAST"))
+    base.add_argument("--span", **layers, help="the looped layers, from 0 (the middle third)")
+    base.add_argument("--adapt", **layers, help="the layers with adapters (the looped ones and all above them)")
     base.add_argument("--rank", type=at_least(1), metavar="N", help=f"of the LoRA adapters ({USUAL_RANK})")
-    parser.set_defaults(usual_loops=loops)
     return base
 
 
@@ -106,8 +107,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         return added
 
     sft = action("sft", run_sft, "learn responses to prompts, at every depth")
-    base = add_tuning(sft, "prompts and responses, or conversations", 0.3, SFT_LOOPS)
+    base = add_tuning(sft, "prompts and responses, or conversations", 0.3)
     base.add_argument("--loops", type=at_least(1), metavar="N", help=f"the most passes; 1 is plain LoRA ({SFT_LOOPS})")
+    level = f"the further passes' gains are raised to this, and learn around it ({USUAL_LEVEL})"
+    base.add_argument("--level", type=at_least(0.0), metavar="X", help=level)
     sft.add_argument("--response-field", metavar="NAME", help="the field to learn (response, output, ...)")
     sft.add_argument("--val", type=Path, metavar="FILE", help="held-out pairs, whose loss is reported")
     add_number(sft, "--batch", 32, 1, "examples in a step")
@@ -116,7 +119,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     length.add_argument("--steps", type=at_least(1), metavar="N", help="or this many steps")
 
     grpo = action("grpo", run_grpo, "learn from the rewards of the model's own responses")
-    add_tuning(grpo, "prompts and answers", 0.03, loops=1)
+    add_tuning(grpo, "prompts and answers", 0.03)
     add_judging(grpo, ROLLOUT_TOKENS)
     add_number(grpo, "--steps", 200, 1, "sets of rollouts")
     add_number(grpo, "--batch", Rollouts.batch, 1, "prompts in a step")

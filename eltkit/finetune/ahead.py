@@ -12,8 +12,7 @@ from eltkit.finetune.records import Problem
 from eltkit.finetune.reward import open_verifier
 from eltkit.finetune.settings import SETTABLE, require_settable
 from eltkit.finetune.sft import SFT_SETTABLE
-from eltkit.finetune.starts import check_model, names_a_base, names_adapters
-from eltkit.finetune.teachers import names_a_run
+from eltkit.finetune.starts import check_model, names_a_base, names_a_run, names_adapters
 from eltkit.runs import parse_settings
 from eltkit.score.hub import check_architecture, read_config
 from train_elt import given_knobs

@@ -20,13 +20,15 @@ from eltkit.finetune.tuner import Tuner, TuningFolder
 from eltkit.pretrained import Adapted, LoopedModel
 from eltkit.pretrained.folder import result_files
 from eltkit.runs.folder import ADAPTER_WEIGHTS, CONFIG
-from train_elt import Config, Plan, World, compute_dtype, keep_freed_memory, require, student_terms, token_nats
+from train_elt import Config, Plan, Step, World, compute_dtype, keep_freed_memory, require, student_terms, token_nats
 
 # Knobs of the tables, of the artifact and of the memory of whole matrices, none of which is trained or stored here.
 NOT_SETTABLE = {
     *("tied_embed_lr", "embed_wd", "optimizer_state", "max_artifact_bytes", "max_model_bytes", "compressor"),
     *("quant_recipe", "matrix_bits", "embed_bits", "calibration_tokens"),
 }
+FIXED_ON_RESUME = "base_sha256", "first_adapted", "last_adapted", "level", "rank", "chat_template"  # besides the knobs
+LEVEL_STEP = 0.01  # by which a step of SFT raises the gains
 PASS_TOKENS = 1024  # computed in one forward and backward pass, unless MICRO_BATCH_TOKENS is set
 PADDED_OVER_COMPUTED = 8  # attention still sees whole rows
 
@@ -101,7 +103,7 @@ class LoraTuner(Tuner):
         super().__init__(*arguments)
         self.objective = ResponseObjective(self.model, self.cfg)
         design = dataclasses.asdict(self.base.design)
-        self.options["adapter"] = {name: design[name] for name in ("base_sha256", "rank", "chat_template")}
+        self.options |= {name: design[name] for name in FIXED_ON_RESUME}
         keep_freed_memory()
 
     def open_folder(self, path: Path) -> TuningFolder:
@@ -122,10 +124,9 @@ class LoraTuner(Tuner):
     def notes(self) -> Iterator[str]:
         design = self.base.design
         trained = sum(parameter.numel() for parameter in self.model.parameters())
-        yield (
-            f"span:{design.first}-{design.last} l_max:{design.loops} rank:{design.rank} trained_parameters:{trained} "
-            f"chat_template:{int(self.base.tokenizer.chats)}"
-        )
+        layers = f"span:{design.first}-{design.last} adapted:{design.first_adapted}-{design.last_adapted}"
+        yield f"{layers} l_max:{design.loops} rank:{design.rank} trained_parameters:{trained}"
+        yield f"chat_template:{int(self.base.tokenizer.chats)}"
         yield from super().notes()
 
     def batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
@@ -154,6 +155,13 @@ class LoraSupervised(LoraTuner, Supervised):
         super().__init__(*arguments)
         problem = f"{self.found.long} examples exceed the {self.cfg.window:,} tokens that {self.base.design.base} reads"
         require(not self.found.long, f"{problem}: shorten them")
+
+    def learn(self, step: int, progress: float) -> Step:
+        taken = super().learn(step, progress)
+        models: list[Any] = [self.model, self.optimizer.average]
+        for model in models:
+            model.raise_level(LEVEL_STEP, self.base.design.level)
+        return taken
 
 
 class LoraReinforced(LoraTuner, Reinforced):

@@ -16,8 +16,11 @@ ROLLOUT_TOKENS = 64
 EVAL_TOKENS = 512  # a response that is cut off counts as wrong, so there must be room for a worked one
 PYTHON_VERIFIER = "python"
 MOST_USUAL_JOBS = 16
+# For a Hugging Face model.
 USUAL_RANK = 16
-SFT_LOOPS = 3  # of a Hugging Face model
+SFT_LOOPS = 3
+USUAL_LEVEL = 0.5
+
 LIMITS = {
     "--steps": 10_000_000,
     "--epochs": 1_000_000,
@@ -27,6 +30,7 @@ LIMITS = {
     "--updates": 1000,
     "--loops": MOST_LOOPS,
     "--rank": 1024,
+    "--level": 1,
     "--samples": 65_536,
     "--time-limit": 3600,
     "--memory-limit": 1_000_000,

@@ -6,20 +6,26 @@ import argparse
 import re
 from pathlib import Path
 
-from eltkit.finetune.options import USUAL_RANK
+from eltkit.finetune.options import SFT_LOOPS, USUAL_LEVEL, USUAL_RANK
 from eltkit.pretrained import Adapted, check_base, open_adapted, open_base
-from eltkit.pretrained.folder import read_result, span_of
+from eltkit.pretrained.folder import read_result, spans_of
 from eltkit.runs import Run, open_run
-from eltkit.runs.folder import CONFIG, folder_of, is_adapter, read_figures
+from eltkit.runs.folder import CONFIG, MODEL, folder_of, is_adapter, is_run
 from train_elt import require
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
+def names_a_run(name: str) -> bool:
+    """Or a fine-tuning."""
+    folder = folder_of(Path(name))
+    return is_run(folder) or (folder / MODEL).exists() or is_adapter(folder)
+
+
 def names_a_base(name: str) -> bool:
-    if Path(name).is_dir():
-        return "model_type" in (read_figures(Path(name, CONFIG)) or {})
-    return not Path(name).exists() and bool(HUB_NAME.fullmatch(name))
+    if Path(name).exists():
+        return Path(name, CONFIG).is_file() and not names_a_run(name)
+    return bool(HUB_NAME.fullmatch(name))
 
 
 def names_adapters(name: str) -> bool:
@@ -28,9 +34,10 @@ def names_adapters(name: str) -> bool:
 
 def require_no_design(name: str, args: argparse.Namespace) -> None:
     """Only a base gets new adapters. For `grpo`, --loops also picks among the passes that a model has."""
-    for option in ["span", "rank", "loops"] if args.action == "sft" else ["span", "rank"]:
+    options = ["span", "adapt", "rank", "level"]
+    for option in [*options, "loops"] if args.action == "sft" else options:
         problem = f"--{option} is for a Hugging Face model, and {name} keeps the layers and passes that it has"
-        require(not getattr(args, option, None), problem)
+        require(getattr(args, option, None) is None, problem)
 
 
 def check_model(name: str, args: argparse.Namespace) -> None:
@@ -38,7 +45,7 @@ def check_model(name: str, args: argparse.Namespace) -> None:
     if names_a_base(name):
         layers = check_base(name).get("num_hidden_layers")
         if layers:
-            span_of(name, layers, getattr(args, "span", None))
+            spans_of(name, layers, getattr(args, "span", None), getattr(args, "adapt", None))
         return
     require_no_design(name, args)
     if names_adapters(name):
@@ -48,18 +55,35 @@ def check_model(name: str, args: argparse.Namespace) -> None:
         open_run(name, args.run_script)
 
 
+def with_new_adapters(args: argparse.Namespace) -> Adapted:
+    check_model(args.model, args)
+    loops = 1
+    level = 0.0
+    if args.action == "sft":
+        loops = SFT_LOOPS
+        level = USUAL_LEVEL if args.level is None else args.level
+    return open_base(
+        args.model,
+        span=args.span,
+        adapt=args.adapt,
+        loops=args.loops or loops,
+        level=level,
+        rank=args.rank or USUAL_RANK,
+        chat_template=args.chat_template,
+        seed=args.seed,
+    )
+
+
 def open_start(args: argparse.Namespace) -> Run:
     """The model that `sft` or `grpo` trains."""
     name = args.model
     if names_a_base(name):
-        check_model(name, args)
-        loops = args.loops or args.usual_loops
-        return open_base(name, args.span, loops, args.rank or USUAL_RANK, args.chat_template, args.seed)
+        return with_new_adapters(args)
     require_no_design(name, args)
     return open_adapted(name, args.chat_template) if names_adapters(name) else open_run(name, args.run_script)
 
 
-def open_to_answer(name: str, chat_template: bool, run_script: bool) -> Run | Adapted:
+def open_to_answer(name: str, chat_template: bool, run_script: bool) -> Run:
     if names_a_base(name):
         return open_base(name, chat_template=chat_template).for_inference()
     return open_adapted(name, chat_template).for_inference() if names_adapters(name) else open_run(name, run_script)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -16,10 +15,9 @@ from eltkit.finetune.batches import respond, response_text
 from eltkit.finetune.options import Lesson
 from eltkit.finetune.records import Problem
 from eltkit.finetune.reward import spaced_as_coded
-from eltkit.finetune.starts import open_to_answer
+from eltkit.finetune.starts import names_a_run, open_to_answer
 from eltkit.hub_tokenizer import HubTokenizer
 from eltkit.runs import Run
-from eltkit.runs.folder import MODEL, folder_of, is_adapter, is_run
 from eltkit.sample import Sampling, ends_of, prompt_tokens
 from eltkit.score.cache import identity
 from eltkit.score.hub import load_pretrained, native_dtype
@@ -180,12 +178,6 @@ class HubTeacher:
 
     def spaced(self, answer: str) -> str:
         return answer
-
-
-def names_a_run(name: str) -> bool:
-    """Or a fine-tuning."""
-    folder = folder_of(Path(name))
-    return is_run(folder) or (folder / MODEL).exists() or is_adapter(folder)
 
 
 def open_teacher(name: str, lesson: Lesson, run_script: bool) -> Teacher:

@@ -22,7 +22,7 @@ class PrefixTree:
         width = rows.size(1)
         lengths = width - wanted.flip(1).int().argmax(1)
         nodes: dict[tuple[int, int], int] = {}  # by their parent and their token
-        homes = []  # where each node first stands, in the flattened rows
+        homes: list[int] = []  # where each node first stands, in the flattened rows
         paths = []
         for number, (row, length) in enumerate(zip(rows.tolist(), lengths.tolist(), strict=True)):
             node = -1
@@ -45,9 +45,8 @@ class PrefixTree:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         dtype = q.dtype if q.is_cuda else torch.float32  # on a CPU, this kernel's gradient is slow in bfloat16
-        y = F.scaled_dot_product_attention(
-            *(self.in_rows(x.to(dtype)) for x in (q, k, v)), is_causal=True, enable_gqa=True
-        )
+        queries, keys, values = (self.in_rows(x.to(dtype)) for x in (q, k, v))
+        y = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
         return y.transpose(1, 2).flatten(0, 1).index_select(0, self.homes).to(q.dtype)
 
 

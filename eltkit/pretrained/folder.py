@@ -27,8 +27,10 @@ from train_elt import Config, UserError, read_file, require
 FAMILIES = "llama", "qwen2", "qwen3"
 FORMAT = 1
 MOST_POSITIONS = 2**20
-# What --lr-scale multiplies. A gain has to grow from 0 towards 1 in a few hundred steps.
-RATES: dict[str, Any] = {"matrix_lr": 0.01, "scalar_lr": 0.05}
+RATES: dict[str, Any] = {"matrix_lr": 0.01, "scalar_lr": 0.025}  # of adapters and gains, before --lr-scale
+
+
+Span = tuple[int, int]  # a first and a last layer, from 0
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,10 @@ class Design:
     base_sha256: str  # of its weights
     first: int  # looped layer, from 0
     last: int
+    first_adapted: int
+    last_adapted: int
     loops: int  # the most passes in training
+    level: float  # to which SFT raises the gains
     rank: int
     chat_template: bool
 
@@ -73,12 +78,15 @@ def check_base(name: str, revision: str = "") -> dict[str, Any]:
     return config
 
 
-def span_of(name: str, layers: int, span: tuple[int, int] | None) -> tuple[int, int]:
-    """By default the middle third."""
+def spans_of(name: str, layers: int, span: Span | None, adapt: Span | None) -> tuple[Span, Span]:
+    """By default the middle third loops, and it and all layers above it are adapted."""
     first, last = span or (layers // 3, layers - 1 - layers // 3)
-    problem = f"--span {first} {last}: {name} has the layers 0 to {layers - 1}; give a first and a last of them"
-    require(0 <= first <= last < layers, problem)
-    return first, last
+    low, high = adapt or (first, layers - 1)
+    fact = f"{name} has the layers 0 to {layers - 1}"
+    require(first <= last < layers, f"--span {first} {last}: {fact}; give a first and a last of them")
+    holds_span = low <= first and last <= high < layers
+    require(holds_span, f"--adapt {low} {high}: {fact}; include {first} to {last}, which loop")
+    return (first, last), (low, high)
 
 
 def load_base(name: str, revision: str = "") -> tuple[Any, Any, str]:
@@ -101,26 +109,30 @@ def assembled(folder: Path, network: Any, tokenizer: Any, design: Design, sha256
         **RATES,
     )
     shape = dataclasses.replace(cfg.alone(), vocab_size=network.config.vocab_size)
-    model = LoopedModel(network, shape, design.rank).requires_grad_(False)
+    adapted = range(design.first_adapted, design.last_adapted + 1)
+    model = LoopedModel(network, shape, design.rank, adapted).requires_grad_(False)
     reader = HubTokenizer(design.base, tokenizer, network, design.chat_template)
     return Adapted(folder, cfg, reader, model, sha256, design)
 
 
 def open_base(
     name: str,
-    span: tuple[int, int] | None = None,
+    *,
+    span: Span | None = None,
+    adapt: Span | None = None,
     loops: int = 1,
+    level: float = 0.0,
     rank: int = 0,
     chat_template: bool = True,
     seed: int = 0,
 ) -> Adapted:
     """A Hugging Face model with adapters that change nothing yet. At rank 0 it has none."""
     network, tokenizer, sha256 = load_base(name)
-    first, last = span_of(name, network.config.num_hidden_layers, span)
+    span, adapt = spans_of(name, network.config.num_hidden_layers, span, adapt)
     is_folder = Path(name).exists()
     base = str(Path(name).resolve()) if is_folder else name
     revision = "" if is_folder else revision_of(name)
-    design = Design(base, revision, sha256, first, last, loops, rank, chat_template)
+    design = Design(base, revision, sha256, *span, *adapt, loops, level, rank, chat_template)
     torch.manual_seed(seed)
     return assembled(Path(name), network, tokenizer, design, sha256)
 

@@ -1,8 +1,8 @@
 """A frozen base that loops, with what is trained beside it.
 
-    x = prelude(embedding(tokens))      the base's own layers
-    x = span(x), L times                with the same adapters in every pass
-    logits = head(coda(x))              with adapters
+    x = prelude(embedding(tokens))
+    x = span(x), L times with the same adapters
+    logits = head(coda(x))
 
 In each pass after the first, a layer adds its two branches times gains of that pass, one for each channel. The gains
 and the adapters start at zero, so every L starts as the base. Both fold into the base's matrices.
@@ -76,6 +76,8 @@ def normed(x: Tensor, norm: Any, dtype: torch.dtype) -> Tensor:
 class Block(nn.Module):
     """What is trained in one layer, and how that layer runs. The stream is float32."""
 
+    level: Tensor  # None where there are no gains
+
     def __init__(self, layer: Any, rank: int, further_passes: int) -> None:
         super().__init__()
         self.adapters: Any = nn.ModuleDict()
@@ -83,10 +85,13 @@ class Block(nn.Module):
             self.adapters[name] = LowRank(layer.get_submodule(path), rank)
         # [pass, branch, D]. By this name the script's optimizer knows them for gains.
         self.scales = nn.Parameter(torch.zeros(further_passes, 2, layer.hidden_size)) if further_passes else None
+        self.register_buffer("level", torch.zeros(()) if further_passes else None)  # added to all gains
 
     def gains(self, loop: int) -> Tensor | None:
         """[2, D] for pass `loop`, from 0. A pass beyond the trained ones is the last one again."""
-        return None if self.scales is None or not loop else self.scales[min(loop, len(self.scales)) - 1]
+        if self.scales is None or not loop:
+            return None
+        return self.level + self.scales[min(loop, len(self.scales)) - 1]
 
     def project(self, owner: Any, name: str, x: Tensor) -> Tensor:
         matrix = getattr(owner, name)
@@ -122,11 +127,10 @@ class LoopedModel(nn.Module):
     grain = None
     compiles = False
 
-    def __init__(self, network: Any, shape: Shape, rank: int) -> None:
+    def __init__(self, network: Any, shape: Shape, rank: int, adapted: range) -> None:
         super().__init__()
         self.frozen = Frozen(network)
         self.shape = shape
-        self.rank = rank
         layers = range(shape.num_layers)
         self.prelude = layers[: shape.loop_start]
         self.core = layers[shape.loop_start : shape.loop_end + 1]
@@ -134,7 +138,7 @@ class LoopedModel(nn.Module):
         self.blocks: Any = nn.ModuleList()
         for number, layer in enumerate(network.model.layers):
             further_passes = shape.l_max - 1 if number in self.core else 0
-            self.blocks.append(Block(layer, 0 if number in self.prelude else rank, further_passes))
+            self.blocks.append(Block(layer, rank if number in adapted else 0, further_passes))
         self.dtype = torch.float32
         self.recomputes = False
 
@@ -184,6 +188,12 @@ class LoopedModel(nn.Module):
         """Float32 logits [..., V] from the coda's output."""
         x = normed(hidden, self.network.model.norm, self.dtype)
         return F.linear(x, self.network.lm_head.weight.to(self.dtype)).float()
+
+    def raise_level(self, by: float, most: float) -> None:
+        """A gain's gradient is mostly noise, so by themselves the gains would stay around zero, and passes idle."""
+        for block in self.blocks:
+            if block.level is not None:
+                block.level += (most - block.level).clamp(0, by)
 
     # The rest decides how the model runs, and holds none of its equations.
 

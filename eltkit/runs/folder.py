@@ -114,7 +114,7 @@ def is_adapter(folder: Path) -> bool:
     if not folder.is_dir():
         return False
     has_files = (folder / ADAPTER).exists() or (folder / ADAPTER_WEIGHTS).exists()
-    return has_files or "adapter" in (read_figures(folder / CONFIG) or {}).get("finetune", {})
+    return has_files or read_run(folder).get("finetune.base_sha256") is not None
 
 
 def is_finished(folder: Path) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from eltkit.errors import first_line
+from eltkit.runs.folder import is_adapter
 from eltkit.score.network import best_device
 from train_elt import Config, UserError, compute_dtype, require
 
@@ -47,6 +48,7 @@ def read_config(name: str, revision: str = "") -> dict[str, Any]:
     from huggingface_hub import errors, hf_hub_download
     from transformers import PreTrainedConfig
 
+    require(not is_adapter(Path(name)), f"{name} holds adapters: `elt export` makes a Hugging Face model of them")
     if Path(name).exists():
         require(Path(name, "config.json").is_file(), f"{name} is no Hugging Face folder: it holds no config.json")
     else:
