@@ -101,6 +101,19 @@ def gradients_at_updates(tuner, monkeypatch):
     return seen
 
 
+def stop_after_two_steps(kind, monkeypatch, *words):
+    learn = kind.learn
+
+    def learn_until_terminated(self, step, progress):
+        if step == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return learn(self, step, progress)
+
+    monkeypatch.setattr(kind, "learn", learn_until_terminated)
+    with pytest.raises(SystemExit, match="143"):
+        finetune(*words)
+
+
 # ---- The losses ----
 
 
@@ -368,18 +381,10 @@ def test_a_folder_is_never_overwritten(tuned, tiny_run, sft_words, tmp_path, cap
 @pytest.mark.parametrize("method, kind", [("sft", Supervised), ("grpo", Reinforced)])
 def test_a_resumed_run_equals_an_unbroken_one(tuned, pairs, tmp_path, monkeypatch, method, kind):
     more = ["--temperature", 1.5, "--max-tokens", 10, "--group", 4] * (method == "grpo")
-    words, learn = (method, tuned, pairs, "--steps", 4, "--batch", 3, *more, *QUICK), kind.learn
+    words = method, tuned, pairs, "--steps", 4, "--batch", 3, *more, *QUICK
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     assert finetune(*words, "--out", whole) == 0
-
-    def learn_until_terminated(self, step, progress):
-        if step == 1:
-            signal.raise_signal(signal.SIGTERM)
-        return learn(self, step, progress)
-
-    monkeypatch.setattr(kind, "learn", learn_until_terminated)
-    with pytest.raises(SystemExit, match="143"):
-        finetune(*words, "--out", broken)
+    stop_after_two_steps(kind, monkeypatch, *words, "--out", broken)
     with (broken / "metrics.jsonl").open("a") as file:
         file.write('{"event": "step", "step": 3, "sec')
     assert finetune(*words, "--out", broken, "--resume") == 0

@@ -2,7 +2,9 @@
 
 import json
 import shutil
-import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ from pretrained_support import (
     tiny_tokenizer,
     transformers,
 )
-from test_finetune import contents, finetune, gradients_at_updates, picked, rows, write_lines
+from test_finetune import contents, finetune, gradients_at_updates, picked, rows, stop_after_two_steps, write_lines
 
 import train_elt as elt
 from eltkit.cli import dispatch
@@ -214,16 +216,7 @@ def test_a_resumed_run_equals_an_unbroken_one(method, kind, start, pairs, tmp_pa
     words = method, request.getfixturevalue(start), pairs, "--steps", 3, "--batch", 3, *more
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     assert finetune(*words, "--out", whole) == 0
-    learn = kind.learn
-
-    def learn_until_terminated(self, step, progress):
-        if step == 1:
-            signal.raise_signal(signal.SIGTERM)
-        return learn(self, step, progress)
-
-    monkeypatch.setattr(kind, "learn", learn_until_terminated)
-    with pytest.raises(SystemExit, match="143"):
-        finetune(*words, "--out", broken)
+    stop_after_two_steps(kind, monkeypatch, *words, "--out", broken)
     assert dispatch(["sample", str(broken)]) == finetune(*words, "--out", broken, "--resume", "--no-chat-template") == 1
     errors = capsys.readouterr().err
     assert "finish it with --resume" in errors and "chat_template was True" in errors
@@ -234,9 +227,10 @@ def test_a_resumed_run_equals_an_unbroken_one(method, kind, start, pairs, tmp_pa
 
 
 def test_grpo_learns_on_a_base(tmp_path):
-    base = save_base(tmp_path / "base", eos_token_id=list(range(0, 320, 3)))  # so that some responses end
+    ends = list(range(0, 320, 3))  # so that some responses end at once
+    base = save_base(tmp_path / "base", eos_token_id=ends, initializer_range=0.4)
     problems = write_lines(tmp_path / "p.jsonl", [{"prompt": "a", "answer": "b"}])
-    options = "--steps", 30, "--batch", 1, "--group", 64, "--max-tokens", 2, "--lr-scale", 3, "--length-penalty", 1
+    options = "--steps", 10, "--batch", 1, "--group", 64, "--max-tokens", 2, "--lr-scale", 3, "--length-penalty", 1
     options += "--kl-weight", 0, *FLOAT32
     assert finetune("grpo", base, problems, "--out", tmp_path / "out", *options) == 0
     first, *_, last = (row["rollouts"]["response_tokens"] for row in rows(tmp_path / "out"))
@@ -258,6 +252,22 @@ def test_a_pipeline_checks_a_base_ahead(base, pairs, tmp_path, capsys):
         (tmp_path / "stages.toml").write_text(stages.replace("LAST", last))
         assert dispatch(["pipeline", str(tmp_path / "stages.toml"), "--dry-run"]) == status
     assert f"[sft]: --span 1 4: {base} has the layers 0 to 3" in capsys.readouterr().err
+
+
+def test_the_examples_answers_are_right_and_no_table_is_in_two_files(tmp_path):
+    sizes = ["--size", "3", "--hops", "1", "--test-hops", "2", "--train", "900", "--val", "50", "--test", "300"]
+    subprocess.run([sys.executable, Path(__file__).parents[1] / "examples/hops.py", tmp_path, *sizes], check=True)
+    tables = set()
+    for path in tmp_path.iterdir():
+        for problem in Reader().problems(path):
+            entries, question = problem.prompt.split(". ")
+            table = dict(entry.split() for entry in entries.split(", "))
+            hops, _, letter = question.removesuffix(":").split()
+            for _ in range(int(hops)):
+                letter = table[letter]
+            assert (problem.answer, hops) == (f" {letter}", "1" if path.stem == "train" else "2")
+            tables.add(frozenset(table.items()))
+    assert len(tables) == 1250
 
 
 # ---- Refusals ----

@@ -47,10 +47,8 @@ def format_of(args: argparse.Namespace) -> str:
 def check_arguments(args: argparse.Namespace) -> None:
     """All that can be refused without the run."""
     unrolls = format_of(args) != "looped"
-    require(
-        unrolls or not args.loops,
-        "--loops needs --format qwen3 or gguf, or for adapters merged or peft; a looped folder takes L as it loads",
-    )
+    problem = "--loops needs --format qwen3 or gguf, or for adapters merged or peft"
+    require(unrolls or not args.loops, f"{problem}; a looped folder takes L as it loads")
     require(format_of(args) == "gguf" or not args.force, "--force replaces only a GGUF file, and never a folder")
     if args.push is None:
         require(not args.public, "--public needs --push OWNER/NAME")

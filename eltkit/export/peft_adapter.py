@@ -26,7 +26,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained({base})
-model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({base}), DIR)"""
+base = AutoModelForCausalLM.from_pretrained({base})
+model = PeftModel.from_pretrained(base, DIR)"""
 
 
 def obstacle_to_passes(model: LoopedModel) -> str:

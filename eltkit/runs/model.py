@@ -114,7 +114,7 @@ def open_run(path: Path | str, run_script: bool = False) -> Run:
     from train_elt import read_file, read_prefix
 
     folder = folder_of(Path(path))
-    takers = "only `elt finetune`, `elt sample` and `elt export` take those"
+    takers = "`elt finetune`, `elt sample` and `elt export` take those, and this command does not"
     require(not is_adapter(folder), f"{folder} holds adapters for a Hugging Face model, and no {MODEL}: {takers}")
     require((folder / MODEL).is_file(), f"{folder} holds no {MODEL}: name the folder of a finished run")
     blob = read_file(folder / MODEL, "the artifact")
