@@ -129,8 +129,8 @@ class Cache(Context):
         if shape.doc_attention:
             opens = opens | (tokens == shape.bos_id)
         self.any_opens = bool(opens.any())
+        self.continues = (~opens).float()
         if self.any_opens:
-            self.continues = (~opens).float()
             self.last_opening = max(self.last_opening, at + int(opens.any(0).nonzero()[-1]))
         back = min(max(self.windows) + max(shape.ngram_heads, default=0), at)
         self.opens = self.opens_tape.write(opens, at, back)

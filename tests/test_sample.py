@@ -21,7 +21,7 @@ PROMPTS = [[1, 7, 9, 200, 31, 8, 8, 40, 41, 42], [1], [5, 6, 7], [1]]
 
 def restless_model(**fields):
     """Its layers outweigh its embedding. Otherwise greedy decoding would only repeat the last token."""
-    model = random_model(**EVERY_PIECE | RECORD_PIECES, attn_window=12, **fields)
+    model = random_model(**EVERY_PIECE | RECORD_PIECES, attn_window=12, seed=2, **fields)
     for block in model.blocks:
         block.scales[0].mul_(8)
     return model

@@ -31,7 +31,7 @@ MOST_CHECKED = 2**36  # parameters times passes times tokens, which is a few sec
 # The knobs of pieces that Qwen3 lacks.
 NEED_ZERO = """
     canonical_pairs layer_grain token_shift xsa_last_n attn_gate reinject smear_gate input_smear bigram_vocab_size
-    logit_softcap
+    logit_softcap feedback_heads
 """
 NEED_NONE = "short_layers mlp_only_layers ngram_heads"
 
