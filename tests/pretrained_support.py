@@ -7,12 +7,16 @@ pytest.importorskip("transformers")
 pytest.importorskip("webencodings")
 
 import transformers
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from eltkit.pretrained import open_base
 from eltkit.pretrained.folder import result_files
 
 TEMPLATE = "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}</s>{% endfor %}<a>"
+# As in Llama 3, the template writes the BOS, and a turn ends with another token than EOS.
+TURNS = """<s>{% for m in messages %}<{{ m.role[0] }}>
+{%- if loop.last and m.role == 'assistant' %}{{ 'LEAD' }}{% endif %}{{ m.content | trim }}<eot>{% endfor %}
+{%- if add_generation_prompt %}<a>{{ 'CUE' }}{% endif %}"""
 TEXT = "The cat sat on 12345 mats, and it's\n\n  not there: 67 89. Ünïcode 日本!"
 SIZES = dict(
     vocab_size=320, hidden_size=32, intermediate_size=64, num_hidden_layers=4, num_attention_heads=4,
@@ -42,6 +46,14 @@ def tiny_tokenizer(template=None, words=None):
     )
     tokenizer.train_from_iterator([TEXT], trainer)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", chat_template=template)
+
+
+def turns_tokenizer(lead="", cue=""):
+    tokenizer = tiny_tokenizer(TURNS.replace("LEAD", lead).replace("CUE", cue))
+    tokenizer.add_special_tokens({"bos_token": "<s>", "extra_special_tokens": ["<eot>"]})
+    opening = [("<s>", tokenizer.bos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=opening)
+    return tokenizer
 
 
 def save_base(folder, kind="llama", tokenizer=None, seed=0, **settings):

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from pretrained_support import (
     stirred,
     tiny_tokenizer,
     transformers,
+    turns_tokenizer,
 )
 from test_finetune import contents, finetune, gradients_at_updates, picked, rows, stop_after_two_steps, write_lines
 
@@ -29,12 +31,14 @@ from eltkit.finetune.records import Problem, Reader
 from eltkit.finetune.reward import Reward
 from eltkit.finetune.settings import tuning_config
 from eltkit.finetune.sft import SFT_SETTABLE, encode_pairs
+from eltkit.hub_tokenizer import HubContinuation, HubTokenizer
 from eltkit.pretrained import open_adapted, open_base
 from eltkit.pretrained.contexts import PrefixTree
 from eltkit.sample import GREEDY, Sampling, complete, generate
 
 PAIRS = [("cat:", " meow"), ("cat and dog:", " é"), ("cow:", " moo moo"), ("cat:", " meow")]
 TOKENS = torch.arange(5, 300, 17)
+EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
 FLOAT32 = "--set", "PRECISION=float32"
 
 
@@ -132,6 +136,38 @@ def test_a_chat_template_lays_out_prompts_and_conversations(base, tmp_path):
 
     assert texts(True) == ["<u>Hi</s><a>|yo</s>", "<u>u</s><a>|a</s>", "<u>u</s><a>a</s><u>u</s><a>|a</s>"]
     assert texts(False)[:2] == ["Hi| yo</s>", "User: u\nAssistant:| a</s>"]
+
+
+def chat_reader(stops_at="<eot>", **template):
+    inner = turns_tokenizer(**template)
+    generation = SimpleNamespace(eos_token_id=[inner.convert_tokens_to_ids(stops_at)])
+    return HubTokenizer("tiny", inner, SimpleNamespace(generation_config=generation), chat_template=True)
+
+
+@pytest.mark.parametrize(
+    "lead, cue, shown",
+    [("", "", "<3"), (" ", "", " <3"), (EMPTY_THOUGHT, "", "<3"), (EMPTY_THOUGHT, "<think>\n", "<3")],
+)
+def test_an_example_is_the_templates_own_tokens_and_its_frame_is_not_shown(lead, cue, shown):
+    tokenizer = chat_reader(lead=lead, cue=cue)
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<3"}]
+    prompt, response = tokenizer.pair_tokens("Hi", " <3")
+    assert prompt == tokenizer.inner.apply_chat_template(turns[:1], add_generation_prompt=True, return_dict=False)
+    assert tokenizer.inner.decode(prompt + response) == tokenizer.inner.apply_chat_template(turns, tokenize=False)
+    stream = HubContinuation(tokenizer, prompt)
+    assert "".join(map(stream.add, response)) + stream.end() == tokenizer.text_after(prompt, response) == shown
+
+
+@pytest.mark.parametrize("cue", ["", "<think>\n"])
+@pytest.mark.parametrize("response, lead", [("<think>\nSo.\n</think>\n\nyo", ""), ("    pass\n", EMPTY_THOUGHT)])
+def test_a_response_keeps_its_one_thought_and_its_indent(response, lead, cue):
+    tokenizer = chat_reader(lead=EMPTY_THOUGHT, cue=cue)
+    prompt, learned = tokenizer.pair_tokens("Hi", response)
+    assert tokenizer.inner.decode(prompt + learned) == f"<s><u>Hi<eot><a>{lead}{response}<eot>"
+
+
+def test_an_end_of_turn_that_would_not_stop_the_base_is_not_taught():
+    assert chat_reader(stops_at="</s>").pair_tokens("Hi", "yo")[1][-1] == 0
 
 
 # ---- The losses ----

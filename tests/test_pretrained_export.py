@@ -11,10 +11,12 @@ from pretrained_support import (
     stirred,
     tiny_tokenizer,
     transformers,
+    turns_tokenizer,
 )
 
 pytest.importorskip("gguf")
 
+import gguf
 from test_llama_cpp import need_llama_cpp, their_tokens
 
 from eltkit.bench.llama_cpp import call, reading, saved_predictions
@@ -52,6 +54,21 @@ def test_a_merged_folder_is_a_stock_model(kind, loops, settings, tmp_path):
     assert (theirs.config.model_type, len(theirs.model.layers)) == (kind, 2 + 2 * loops)
     assert_is_the_looped_model(theirs, adapted.model, loops)
     assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == TEMPLATE
+
+
+def test_an_export_starts_and_ends_a_turn_as_training_did(tmp_path):
+    tokenizer = turns_tokenizer()
+    end = tokenizer.convert_tokens_to_ids("<eot>")
+    result = save_result(
+        tmp_path / "result", stirred(save_base(tmp_path / "base", "llama", tokenizer, eos_token_id=end))
+    )
+    for name in "merged", "model.gguf":
+        assert dispatch(["export", str(result), str(tmp_path / name)]) == 0
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "merged").eos_token_id == [0, end]
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "merged").encode("a") == tokenizer.encode("a")
+    fields = gguf.GGUFReader(tmp_path / "model.gguf").fields
+    names = "eos_token_id", "eot_token_id", "add_bos_token"
+    assert [fields[f"tokenizer.ggml.{name}"].contents() for name in names] == [0, end, True]
 
 
 @pytest.mark.parametrize("kind, options, loops", [("llama", [], 3), ("llama", ["--loops", 1], 1), ("qwen3", [], 1)])

@@ -68,6 +68,7 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: HubTokenizer, size: int) -
     writer.add_token_merges([" ".join(pair) for pair in description["model"]["merges"]])
     writer.add_bos_token_id(inner.eos_token_id if inner.bos_token_id is None else inner.bos_token_id)
     writer.add_eos_token_id(inner.eos_token_id)
+    writer.add_eot_token_id(tokenizer.end)
     writer.add_add_bos_token(inner.encode("a")[0] == inner.bos_token_id)
     if tokenizer.chats:
         writer.add_chat_template(inner.get_chat_template())
