@@ -56,6 +56,14 @@ def test_a_merged_folder_is_a_stock_model(kind, loops, settings, tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == TEMPLATE
 
 
+def test_a_head_of_its_own_is_exported_though_the_config_calls_it_tied(tmp_path):
+    base = save_base(tmp_path / "base", tie_word_embeddings=False)
+    transformers.AutoConfig.from_pretrained(base, tie_word_embeddings=True).save_pretrained(base)
+    adapted = stirred(base)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(exported(tmp_path, adapted, "out", "--loops", 2))
+    assert_is_the_looped_model(theirs, adapted.model, 2)
+
+
 def test_an_export_starts_and_ends_a_turn_as_training_did(tmp_path):
     tokenizer = turns_tokenizer()
     end = tokenizer.convert_tokens_to_ids("<eot>")

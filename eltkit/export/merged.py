@@ -79,6 +79,7 @@ def as_stock(adapted: Adapted, loops: int) -> Stock:
     config = copy.deepcopy(model.network.config)
     config.num_hidden_layers = len(places)
     config.dtype = torch.float32
+    config.tie_word_embeddings = model.network.lm_head.weight is model.embed.weight  # whatever the base's config says
     if getattr(config, "layer_types", None):
         config.layer_types = [config.layer_types[place.layer] for place in places]
 
