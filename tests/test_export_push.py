@@ -149,10 +149,17 @@ def test_a_new_repository_is_public_only_on_request_and_an_old_one_stays_private
 def test_new_weights_replace_the_old_and_other_files_stay(hub, tmp_path):
     (tmp_path / "model-00001-of-00002.safetensors").write_bytes(b"new")
     others = dict.fromkeys(["a.gguf", "model_ema.safetensors", "model-L1/model.safetensors"], b"mine")
-    old = dict.fromkeys(["model.safetensors", "model-00003-of-00003.safetensors"], b"old")
+    old = dict.fromkeys(["model.safetensors", "model-00003-of-00003.safetensors", "adapter_config.json"], b"old")
     hub.repositories["me/model"] = SimpleNamespace(private=True, files=old | others)
     push(tmp_path, "me/model", may_be_public=False)
     assert hub.repositories["me/model"].files == files_of(tmp_path) | others
+
+
+def test_an_adapter_removes_no_model(hub, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    hub.repositories["me/base"] = SimpleNamespace(private=True, files={"model.safetensors": b"base"})
+    push(tmp_path, "me/base", may_be_public=False)
+    assert hub.repositories["me/base"].files == files_of(tmp_path) | {"model.safetensors": b"base"}
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ import huggingface_hub
 from train_elt import UserError, require
 
 MESSAGE = "Upload a model with elt export"
-# An earlier upload's weights are removed, since its single file would be loaded in place of new shards.
-WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors"]
+# A model's upload removes earlier weights, since a single file or an adapter would be loaded in place of new shards.
+ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
+WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors", *ADAPTER]
 
 
 @contextmanager
@@ -51,7 +52,8 @@ def push(path: Path, repository: str, may_be_public: bool) -> str:
         address = api.create_repo(repository, private=not may_be_public, exist_ok=True)
         private = is_private(repository, may_be_public)
         if path.is_dir():
-            api.upload_folder(repo_id=repository, folder_path=path, commit_message=MESSAGE, delete_patterns=WEIGHTS)
+            stale = None if (path / ADAPTER[0]).exists() else WEIGHTS  # the weights there may be the adapter's base
+            api.upload_folder(repo_id=repository, folder_path=path, commit_message=MESSAGE, delete_patterns=stale)
         else:
             api.upload_file(repo_id=repository, path_or_fileobj=path, path_in_repo=path.name, commit_message=MESSAGE)
     return f"uploaded to {address}, which is {'private' if private else 'public'}"
