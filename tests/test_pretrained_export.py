@@ -82,12 +82,13 @@ def test_an_export_starts_and_ends_a_turn_as_training_did(tmp_path):
 @pytest.mark.parametrize("kind, options, loops", [("llama", [], 3), ("llama", ["--loops", 1], 1), ("qwen3", [], 1)])
 def test_stock_peft_loads_the_adapter_as_its_card_says(kind, options, loops, tmp_path, capsys):
     pytest.importorskip("peft")
-    adapted = stirred(save_base(tmp_path / "base", kind), adapt=(1, 2) if loops > 1 else (0, 3))
+    adapted = stirred(save_base(tmp_path / "base", kind, eos_token_id=None), adapt=(1, 2) if loops > 1 else (0, 3))
     folder = exported(tmp_path, adapted, "out", "--format", "peft", *options)
     assert f"gives L = {loops}," in capsys.readouterr().out
     names = {"DIR": folder}
     exec((folder / "README.md").read_text().split("```")[1].removeprefix("python"), names)
     assert_is_the_looped_model(names["model"], adapted.model, loops)
+    assert names["model"].generation_config.eos_token_id == [adapted.tokenizer.end]
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained({base})
 base = AutoModelForCausalLM.from_pretrained({base})
+base.generation_config.eos_token_id = {ends}
 model = PeftModel.from_pretrained(base, DIR)"""
 
 
@@ -91,7 +92,7 @@ def write_adapter(folder: Path, adapted: Adapted, loops: int) -> None:
     obstacle = obstacle_to_passes(model)
     require(loops == 1 or not obstacle, f"--loops {loops}: {obstacle}, so give --loops 1, or --format merged")
     base = f"{design.base!r}, revision={design.revision!r}" if design.revision else repr(design.base)
-    write_card(folder, adapted, loops, "peft", USAGE.format(base=base))
+    write_card(folder, adapted, loops, "peft", USAGE.format(base=base, ends=sorted(adapted.tokenizer.ends)))
     adapter_config(adapted, loops).save_pretrained(str(folder))
     weights = safetensors.torch.save(adapter_weights(model, loops), {"format": "pt"})
     write_file(folder / "adapter_model.safetensors", weights)
