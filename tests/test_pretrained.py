@@ -335,6 +335,15 @@ def test_a_refusal_names_its_cause_and_changes_nothing(words, cause, base, tuned
     assert list(tmp_path.iterdir()) == [long] and contents(tuned) == before
 
 
+@pytest.mark.parametrize("name", ["runs/tunde", "./nothing", "SmolLM2-135M"])
+def test_a_mistyped_model_is_not_looked_for_on_the_hub(name, tuned, pairs, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tuned, "runs/tuned")
+    assert finetune("sft", name, pairs, "--out", "out", "--rank", 4) == finetune("eval", name, pairs) == 1
+    assert capsys.readouterr().err.count(f"{name} does not exist: name a run") == 2
+
+
 @pytest.mark.parametrize(
     "settings, cause",
     [

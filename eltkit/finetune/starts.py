@@ -10,7 +10,7 @@ from eltkit.finetune.options import SFT_LOOPS, USUAL_LEVEL, USUAL_RANK
 from eltkit.pretrained import Adapted, check_base, open_adapted, open_base
 from eltkit.pretrained.folder import read_result, spans_of
 from eltkit.runs import Run, open_run
-from eltkit.runs.folder import CONFIG, MODEL, folder_of, is_adapter, is_run
+from eltkit.runs.folder import CONFIG, MODEL, find_runs, folder_of, is_adapter, is_run
 from train_elt import require
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -23,9 +23,19 @@ def names_a_run(name: str) -> bool:
 
 
 def names_a_base(name: str) -> bool:
-    if Path(name).exists():
-        return Path(name, CONFIG).is_file() and not names_a_run(name)
-    return bool(HUB_NAME.fullmatch(name))
+    """A missing folder among runs is a slip, and is not looked for on the hub."""
+    path = Path(name)
+    if path.exists():
+        return (path / CONFIG).is_file() and not names_a_run(name)
+    return bool(HUB_NAME.fullmatch(name)) and not find_runs(path.parent, depth=1)
+
+
+def require_folder(name: str) -> None:
+    """For a name that is no base."""
+    path = folder_of(Path(name))
+    choices = "name a run, a fine-tuning, or a Llama or Qwen by its folder or by its OWNER/NAME on the hub"
+    require(path.exists(), f"{name} does not exist: {choices}")
+    require(names_a_run(name), f"{name} holds no {MODEL} and no {CONFIG}: {choices}")
 
 
 def names_adapters(name: str) -> bool:
@@ -47,6 +57,7 @@ def check_model(name: str, args: argparse.Namespace) -> None:
         if layers:
             spans_of(name, layers, getattr(args, "span", None), getattr(args, "adapt", None))
         return
+    require_folder(name)
     require_no_design(name, args)
     if names_adapters(name):
         design, _ = read_result(folder_of(Path(name)))
@@ -79,6 +90,7 @@ def open_start(args: argparse.Namespace) -> Run:
     name = args.model
     if names_a_base(name):
         return with_new_adapters(args)
+    require_folder(name)
     require_no_design(name, args)
     return open_adapted(name, args.chat_template) if names_adapters(name) else open_run(name, args.run_script)
 
@@ -86,4 +98,5 @@ def open_start(args: argparse.Namespace) -> Run:
 def open_to_answer(name: str, chat_template: bool, run_script: bool) -> Run:
     if names_a_base(name):
         return open_base(name, chat_template=chat_template).for_inference()
+    require_folder(name)
     return open_adapted(name, chat_template).for_inference() if names_adapters(name) else open_run(name, run_script)
