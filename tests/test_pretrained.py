@@ -237,6 +237,8 @@ def test_a_result_samples_teaches_and_is_reported(tuned, pairs, tmp_path, capsys
     pytest.importorskip("tqdm")
     assert dispatch(["sample", str(tuned), "--prompt", "cat and dog:", "--loops", "1", "--temperature", "0"]) == 0
     assert capsys.readouterr().out == "cat and dog:\né\n"
+    for file in "config.json", "adapter.safetensors":  # as a run may be named by its model.elt
+        assert dispatch(["sample", str(tuned / file), "--max-tokens", "1"]) == 0
     assert finetune("distill", tuned, pairs, "--out", tmp_path / "taught.jsonl", "--loops", 2) == 0
     assert Reader().pairs(tmp_path / "taught.jsonl") == [(prompt, response.strip()) for prompt, response in PAIRS]
     assert dispatch(["report", str(tuned), "--out", str(tmp_path / "report.html")]) == 0

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from pathlib import Path
 
 from eltkit.arguments import MOST_LOOPS
 from eltkit.errors import require
@@ -29,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def open_model(args: argparse.Namespace) -> tuple[Run, str]:
     """And what is printed between a prompt and its continuation: a reply in a chat starts a line."""
-    if not is_adapter(Path(args.run)):
+    if not is_adapter(args.run):
         return open_run(args.run, args.run_script), ""
     from eltkit.pretrained import open_adapted
 

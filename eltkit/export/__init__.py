@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def format_of(args: argparse.Namespace) -> str:
-    usual = "merged" if is_adapter(Path(args.run)) else "looped"
+    usual = "merged" if is_adapter(args.run) else "looped"
     return args.format or ("gguf" if args.out.suffix == ".gguf" else usual)
 
 
@@ -114,7 +114,7 @@ def export_adapters(args: argparse.Namespace) -> None:
 
 def run(args: argparse.Namespace) -> None:
     check_arguments(args)
-    if is_adapter(Path(args.run)):
+    if is_adapter(args.run):
         export_adapters(args)
     else:
         export_run(args)

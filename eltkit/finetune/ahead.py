@@ -12,8 +12,9 @@ from eltkit.finetune.records import Problem
 from eltkit.finetune.reward import open_verifier
 from eltkit.finetune.settings import SETTABLE, require_settable
 from eltkit.finetune.sft import SFT_SETTABLE
-from eltkit.finetune.starts import check_model, names_a_base, names_a_run, names_adapters
+from eltkit.finetune.starts import check_model, names_a_base, names_a_run
 from eltkit.runs import parse_settings
+from eltkit.runs.folder import is_adapter
 from eltkit.score.hub import check_architecture, read_config
 from train_elt import given_knobs
 
@@ -23,7 +24,7 @@ IsAwaited = Callable[[Path | str], bool]
 def check_knobs(args: argparse.Namespace) -> None:
     knobs = parse_settings(args.set)
     settable = SFT_SETTABLE if args.action == "sft" else SETTABLE
-    is_adapted = names_a_base(args.model) or names_adapters(args.model)
+    is_adapted = names_a_base(args.model) or is_adapter(args.model)
     require_settable(knobs, settable - NOT_SETTABLE if is_adapted else settable)
     given_knobs(knobs)
 

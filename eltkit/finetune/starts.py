@@ -38,10 +38,6 @@ def require_folder(name: str) -> None:
     require(names_a_run(name), f"{name} holds no {MODEL} and no {CONFIG}: {choices}")
 
 
-def names_adapters(name: str) -> bool:
-    return is_adapter(folder_of(Path(name)))
-
-
 def require_no_design(name: str, args: argparse.Namespace) -> None:
     """Only a base gets new adapters. For `grpo`, --loops also picks among the passes that a model has."""
     options = ["span", "adapt", "rank", "level"]
@@ -59,7 +55,7 @@ def check_model(name: str, args: argparse.Namespace) -> None:
         return
     require_folder(name)
     require_no_design(name, args)
-    if names_adapters(name):
+    if is_adapter(name):
         design, _ = read_result(folder_of(Path(name)))
         check_base(design.base, design.revision)
     else:
@@ -92,11 +88,11 @@ def open_start(args: argparse.Namespace) -> Run:
         return with_new_adapters(args)
     require_folder(name)
     require_no_design(name, args)
-    return open_adapted(name, args.chat_template) if names_adapters(name) else open_run(name, args.run_script)
+    return open_adapted(name, args.chat_template) if is_adapter(name) else open_run(name, args.run_script)
 
 
 def open_to_answer(name: str, chat_template: bool, run_script: bool) -> Run:
     if names_a_base(name):
         return open_base(name, chat_template=chat_template).for_inference()
     require_folder(name)
-    return open_adapted(name, chat_template).for_inference() if names_adapters(name) else open_run(name, run_script)
+    return open_adapted(name, chat_template).for_inference() if is_adapter(name) else open_run(name, run_script)

@@ -109,8 +109,9 @@ def is_run(folder: Path) -> bool:
     return has_started or any((folder / name).is_file() for name in (METRICS, RESULT, FAILURE, SUBMISSION))
 
 
-def is_adapter(folder: Path) -> bool:
-    """Whether it holds a fine-tuning of a Hugging Face model, finished or not."""
+def is_adapter(path: Path | str) -> bool:
+    """Whether it names a fine-tuning of a Hugging Face model, finished or not."""
+    folder = folder_of(Path(path))
     if not folder.is_dir():
         return False
     has_files = (folder / ADAPTER).exists() or (folder / ADAPTER_WEIGHTS).exists()
@@ -126,7 +127,8 @@ def is_finished(folder: Path) -> bool:
 
 def folder_of(path: Path) -> Path:
     """A run or a record may be named by one of its files."""
-    return path.parent if path.name in (*RUN_FILES, SUBMISSION) and not path.is_dir() else path
+    is_ours = path.name in (*RUN_FILES, SUBMISSION, ADAPTER, ADAPTER_WEIGHTS)
+    return path.parent if is_ours and not path.is_dir() else path
 
 
 def find_runs(path: Path, depth: int = 2) -> list[Path]:

@@ -48,7 +48,7 @@ def read_config(name: str, revision: str = "") -> dict[str, Any]:
     from huggingface_hub import errors, hf_hub_download
     from transformers import PreTrainedConfig
 
-    require(not is_adapter(Path(name)), f"{name} holds adapters: `elt export` makes a Hugging Face model of them")
+    require(not is_adapter(name), f"{name} holds adapters: `elt export` makes a Hugging Face model of them")
     if Path(name).exists():
         require(Path(name, "config.json").is_file(), f"{name} is no Hugging Face folder: it holds no config.json")
     else:
