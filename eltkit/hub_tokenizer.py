@@ -40,6 +40,7 @@ class HubTokenizer:
     def __init__(self, name: str, inner: Any, model: Any, chat_template: bool) -> None:
         self.name = name
         self.inner = inner
+        self.rows = model.config.get_text_config().vocab_size  # of the model's table
         self.chats = bool(inner.chat_template) and chat_template
         listed = model.generation_config.eos_token_id
         self.ends = {inner.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
@@ -86,6 +87,10 @@ class HubTokenizer:
         first = self.text_tokens(opening)
         whole = self.text_tokens(opening + response)
         rest = whole[len(first) :] if whole[: len(first)] == first else self.encode([response])[0]
+        highest = max(*first, *rest, self.end)
+        if highest >= self.rows:
+            token = self.inner.convert_ids_to_tokens(highest)
+            raise user_error(f"the model of {self.name} has no embedding for its tokenizer's {token!a}: resize it")
         return first, [*rest, self.end]
 
     def text_after(self, prompt: Sequence[int], response: Sequence[int]) -> str:

@@ -138,10 +138,11 @@ def test_a_chat_template_lays_out_prompts_and_conversations(base, tmp_path):
     assert texts(False)[:2] == ["Hi| yo</s>", "User: u\nAssistant:| a</s>"]
 
 
-def chat_reader(stops_at="<eot>", **template):
+def chat_reader(stops_at="<eot>", rows=320, **template):
     inner = turns_tokenizer(**template)
     generation = SimpleNamespace(eos_token_id=[inner.convert_tokens_to_ids(stops_at)])
-    return HubTokenizer("tiny", inner, SimpleNamespace(generation_config=generation), chat_template=True)
+    model = SimpleNamespace(config=transformers.LlamaConfig(vocab_size=rows), generation_config=generation)
+    return HubTokenizer("tiny", inner, model, chat_template=True)
 
 
 @pytest.mark.parametrize(
@@ -168,6 +169,11 @@ def test_a_response_keeps_its_one_thought_and_its_indent(response, lead, cue):
 
 def test_an_end_of_turn_that_would_not_stop_the_base_is_not_taught():
     assert chat_reader(stops_at="</s>").pair_tokens("Hi", "yo")[1][-1] == 0
+
+
+def test_a_token_that_was_added_without_an_embedding_is_named():
+    with pytest.raises(elt.UserError, match="no embedding for its tokenizer's '<eot>'"):
+        chat_reader(rows=200).pair_tokens("Hi", "yo")
 
 
 # ---- The losses ----
