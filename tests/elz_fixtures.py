@@ -67,7 +67,7 @@ CASES = {
         edit={},
     ),
     "boosts": Case("finished", dict(ngram_logits=True, overrun_step=0.25, eval_l=5), edit={}),
-    "feedback": Case("finished", dict(feedback_heads=2, ngram_logits=True, canonical_pairs=True), 200, edit={}),
+    "recall": Case("finished", dict(recall_after=2), 200, edit={}),
     "operations": Case("finished", SMALL, 200, MANY_OPERATIONS),
     "experts": Case("finished", SMALL, 12, TOP_EXPERTS, Way.CACHED),
     "running-mean": Case("finished", SMALL, 12, RUNNING_MEAN, Way.REREAD),

@@ -51,5 +51,5 @@ EVERY_PIECE = dict(
     num_layers=5, loop_start=1, loop_end=2, xsa_last_n=2, attn_gate=True, parallel_start=3, unet="gated",
     smear_gate=True, bigram_vocab_size=64, bigram_dim=8, layer_grain=True, logit_softcap=30.0, doc_attention=True,
     short_layers=(0, 2), short_window=8, token_shift=True, pass_scales=True, ngram_heads=(1, 1, 2, 3),
-    mlp_only_layers=(1,), head_gain=True, ngram_logits=True, overrun_step=0.5, feedback_heads=2,
+    mlp_only_layers=(1,), head_gain=True, ngram_logits=True, overrun_step=0.5, recall_after=2,
 )  # fmt: skip

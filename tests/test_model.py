@@ -212,32 +212,32 @@ def test_passes_beyond_l_max_take_shrinking_steps_and_no_other_pass_changes():
         assert_close(later.x, earlier.x + step * whole_step)
 
 
-def test_feedback_attends_to_the_errors_of_the_exit_before():
-    model, tokens = random_model(**PLAIN | dict(feedback_heads=2, l_max=3, doc_attention=True)), text(2, 14)
-    feedback, table, context = model.feedback, model.embed.weight, model.context(tokens)
-    _, second, third = model.exits(tokens, 3, context)
+@pytest.mark.parametrize("dim, heads", [(16, 1), (132, 2)])
+def test_recall_follows_its_formula_with_each_passs_own_scales(dim, heads):
+    plain = random_model(**PLAIN | dict(model_dim=dim, pass_scales=True, doc_attention=True))
+    model, tokens = sibling(plain, recall_after=1), text(2, 14)
+    recall, context = model.recall, model.context(tokens)
+    first, second = model.exits(tokens, 2, context)
+    x = plain.run(first, plain.core, 1, context).x
     opens = ((tokens == BOS) | (torch.arange(14) == 0))[..., None]
-    expected = logits(model, tokens, 2).softmax(-1) @ table
-    errors = torch.where(opens, 0, table[tokens] - expected.roll(1, 1))
 
-    state = elt.norm(second.x)
-    to_query, to_key = (2 * state @ weight.T for weight in feedback.qk.weight.chunk(2))
-    error_gate, out_gate = (2 * (0.3 * state @ gate).sigmoid()[..., None] for gate in feedback.gates)
-    query_scale, out_scale = feedback.scales[1]
+    state = elt.norm(x)
+    to_query, to_key = (2 * state @ weight.T for weight in recall.qk.weight.chunk(2))
+    token_gate, out_gate = (2 * (0.3 * state @ gate).sigmoid()[..., None] for gate in recall.gates)
+    query_scale, out_scale = recall.scales[1]
     q = state * (1 + query_scale) + to_query
-    k = torch.where(opens, 4 * feedback.sink, elt.norm(state + to_key).roll(1, 1))
-    y = plain_attention(*(x.view(2, 14, 2, 8) for x in (q, k, errors * error_gate)), tokens, 16, True).flatten(2)
-    size = second.x.square().mean(-1, keepdim=True).sqrt()
-    moved = second.x + (y + 2 * y @ feedback.out.weight.T) * out_gate * 3 * out_scale * size
-    assert (moved - second.x).abs().max() > 1e-2
-    assert_close(third.x, model.run(second._replace(x=moved), model.core, 2, context).x, atol=1e-4, rtol=1e-4)
+    k = torch.where(opens, 4 * recall.sink, elt.norm(state + to_key).roll(1, 1))
+    v = torch.where(opens, 0, elt.norm(model.embed(tokens)) * token_gate)
+    y = plain_attention(*(part.view(2, 14, heads, -1) for part in (q, k, v)), tokens, 16, True).flatten(2)
+    added = (y + 2 * y @ recall.out.weight.T) * out_gate * out_scale * x.square().mean(-1, keepdim=True).sqrt()
+    assert added.abs().max() > 0.1
+    assert_close(second.x, x + added, atol=1e-4, rtol=1e-4)
 
 
-def test_feedback_starts_by_changing_nothing_and_a_flat_model_has_none():
-    plain, fed = (elt.new_model(tiny_config(**PLAIN, zero_init=False, feedback_heads=heads)) for heads in (0, 1))
-    fed.load_state_dict(plain.state_dict(), strict=False)
-    assert torch.equal(logits(fed, text(2, 12)), logits(plain, text(2, 12)))
-    assert sibling(fed, l_max=1).feedback is None
+def test_recall_starts_by_changing_nothing():
+    plain, model = (elt.new_model(tiny_config(**PLAIN, zero_init=False, recall_after=layer)) for layer in (-1, 1))
+    model.load_state_dict(plain.state_dict(), strict=False)
+    assert torch.equal(logits(model, text(2, 12)), logits(plain, text(2, 12)))
 
 
 def test_logits_are_tied_and_capped():
@@ -300,7 +300,7 @@ TESTED_APART = "canonical_pairs", "ngram_logits"
 OTHER_VALUES = dict(
     leaky_slope=0.0, loop_start=0, loop_end=2, l_max=3, attn_window=5, short_window=2, short_layers=(), rope_dims=0,
     rope_base=10.0, mlp_only_layers=(1,), xsa_last_n=1, parallel_start=2, unet="gated", bigram_vocab_size=64,
-    logit_softcap=1.0, ngram_heads=(1, 2), lane_start=1, feedback_heads=1,
+    logit_softcap=1.0, ngram_heads=(1, 2), lane_start=1, recall_after=1,
 ) | {name: True for name, value in PLAIN.items() if value is False and name not in TESTED_APART}  # fmt: skip
 
 

@@ -72,8 +72,8 @@ def test_every_possible_next_token_sums_to_one(switches):
 
 
 @every_scorer
-def test_every_possible_next_token_sums_to_one_with_ngram_logits_feedback_and_a_damped_pass(switches):
-    score = scorer(**switches, ngram_logits=True, feedback_heads=1, overrun_step=0.5, eval_l=3)
+def test_every_possible_next_token_sums_to_one_with_ngram_logits_recall_and_a_damped_pass(switches):
+    score = scorer(**switches, ngram_logits=True, recall_after=0, overrun_step=0.5, eval_l=3)
     assert total_probability(score, PATTERN[:63]) == pytest.approx(1, abs=1e-5)
 
 

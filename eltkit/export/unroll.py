@@ -31,7 +31,7 @@ MOST_CHECKED = 2**36  # parameters times passes times tokens, which is a few sec
 # The knobs of pieces that Qwen3 lacks.
 NEED_ZERO = """
     canonical_pairs layer_grain token_shift xsa_last_n attn_gate reinject smear_gate input_smear bigram_vocab_size
-    logit_softcap feedback_heads
+    logit_softcap
 """
 NEED_NONE = "short_layers mlp_only_layers ngram_heads"
 
@@ -61,6 +61,7 @@ def knobs_in_the_way(shape: Shape) -> list[str]:
         ("rope_dims", 2 * shape.rotary_pairs == shape.head_dim, "0"),
         ("parallel_start", not 0 <= shape.parallel_start < shape.num_layers, "-1"),
         ("lane_start", not 0 < shape.lane_start < shape.num_layers, "0"),
+        ("recall_after", shape.recall_after < 0, "-1"),
         ("unet", shape.unet == "off", "off"),
         ("overrun_step", shape.overrun_step == 1, "1"),
     ]
