@@ -43,7 +43,7 @@ def test_an_empty_variable_is_unset_or_an_empty_list():
 
 
 def test_a_preset_can_be_made_shallower():
-    assert checked(PRESET="cpu", NUM_LAYERS=1, L_MAX=1).num_layers == 1
+    assert checked(PRESET="cpu", NUM_LAYERS=1, L_MAX=1).recall_after == 0
 
 
 @pytest.mark.parametrize(

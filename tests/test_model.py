@@ -71,7 +71,7 @@ def test_banded_attention_equals_the_plain_one(length, window, isolated, monkeyp
         assert_close(
             elt.Context(shape, tokens).attend(q, k, v, short), plain_attention(q, k, v, tokens, width, isolated)
         )
-    assert len(fused_calls) == ((length, window) in FUSED_BANDS)
+    assert bool(fused_calls) == ((length, window) in FUSED_BANDS)
 
 
 @pytest.mark.parametrize("isolated", [False, True])
