@@ -229,7 +229,7 @@ def test_recall_follows_its_formula_with_each_passs_own_scales(dim, heads):
     k = torch.where(opens, 4 * recall.sink, elt.norm(state + to_key).roll(1, 1))
     v = torch.where(opens, 0, elt.norm(model.embed(tokens)) * token_gate)
     y = plain_attention(*(part.view(2, 14, heads, -1) for part in (q, k, v)), tokens, 16, True).flatten(2)
-    added = (y + 2 * y @ recall.out.weight.T) * out_gate * out_scale * x.square().mean(-1, keepdim=True).sqrt()
+    added = (y + 2 * y @ recall.blend.weight.T) * out_gate * out_scale * x.square().mean(-1, keepdim=True).sqrt()
     assert added.abs().max() > 0.1
     assert_close(second.x, x + added, atol=1e-4, rtol=1e-4)
 
