@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from eltkit.export.stock_folder import write_weights
-from eltkit.export.unroll import Stock, relative_error, require_unrollable, stock_logits
+from eltkit.export.unroll import Place, Stock, places_of, relative_error, require_unrollable, stock_logits
 from eltkit.kvcache import TOLERANCE
 from eltkit.pretrained import Adapted, LoopedModel
 from eltkit.pretrained.model import BRANCH_ENDS
@@ -40,18 +40,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(DIR)
 model = AutoModelForCausalLM.from_pretrained(DIR)"""
-
-
-class Place(NamedTuple):
-    """A layer of the unrolled model."""
-
-    layer: int  # of the base
-    loop: int  # from 0
-
-
-def places_of(model: LoopedModel, loops: int) -> list[Place]:
-    passes = [Place(layer, loop) for loop in range(loops) for layer in model.core]
-    return [Place(layer, 0) for layer in model.prelude] + passes + [Place(layer, 0) for layer in model.coda]
 
 
 def merged_weight(model: LoopedModel, place: Place, name: str) -> Tensor:

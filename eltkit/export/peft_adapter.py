@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from eltkit.export.merged import merged_weight, places_of, require_same_logits, trial_tokens, write_card
-from eltkit.export.unroll import require_unrollable
+from eltkit.export.merged import merged_weight, require_same_logits, trial_tokens, write_card
+from eltkit.export.unroll import places_of, require_unrollable
 from eltkit.pretrained import Adapted, LoopedModel
 from eltkit.pretrained.model import BRANCH_ENDS, MATRICES
 from train_elt import require, write_file

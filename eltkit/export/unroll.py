@@ -69,14 +69,24 @@ def knobs_in_the_way(shape: Shape) -> list[str]:
     return [f"{name.upper()}={show(own[name])} (needs {value})" for name, value in broken]
 
 
+class Place(NamedTuple):
+    """A layer of the unrolled model."""
+
+    layer: int  # of the looped one
+    loop: int  # from 0
+
+
+def places_of(model: Any, loops: int) -> list[Place]:
+    """For the script's Model, or a pretrained base that loops."""
+    passes = [Place(layer, loop) for loop in range(loops) for layer in model.core]
+    return [Place(layer, 0) for layer in model.prelude] + passes + [Place(layer, 0) for layer in model.coda]
+
+
 def layer_order(model: Model, loops: int) -> list[tuple[int, int]]:
     """Each layer that runs, with the pass whose scales it takes."""
     shape = model.shape
     last_scales = shape.l_max - 1 if shape.pass_scales else 0
-    order = [(layer, 0) for layer in model.prelude]
-    for loop in range(loops):
-        order += [(layer, min(loop, last_scales)) for layer in model.core]
-    return order + [(layer, 0) for layer in model.coda]
+    return [(layer, min(loop, last_scales)) for layer, loop in places_of(model, loops)]
 
 
 def halves_swapped(matrix: Tensor, head_dim: int) -> Tensor:
