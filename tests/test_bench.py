@@ -89,9 +89,10 @@ def test_flops_are_those_that_torch_counts(loops):
     assert gpu.flops_per_token(model, loops) == 3 * counter.get_total_flops()
 
 
-def test_every_arm_is_a_valid_and_different_setting_of_the_cpu_preset():
+@pytest.mark.parametrize("preset", ["cpu", "elastic"])
+def test_every_arm_is_a_valid_and_different_setting(preset):
     def config(knobs):
-        return elt.load_config(clean_environment({"PRESET": "cpu", "TTT_ENABLED": 0, **knobs}))
+        return elt.load_config(clean_environment({"PRESET": preset, "TTT_ENABLED": 0, **knobs}))
 
     configs = [config(arm.knobs) for arm in ablate.ablations_of(config({})).values()]
     assert len(set(configs)) == len(configs)

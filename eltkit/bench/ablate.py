@@ -1,6 +1,6 @@
 """The ablations behind the docs: a sweep at equal steps, and then each arm's step timed apart.
 
-They suit a small looped preset, such as `cpu`. The timing needs an idle machine, and the sweep does not.
+They suit a small looped preset, such as `cpu` or `elastic`. The timing needs an idle machine, and the sweep does not.
 """
 
 from __future__ import annotations
@@ -37,9 +37,8 @@ def ablations_of(cfg: Config) -> dict[str, Ablation]:
         "base": Ablation({}),
         "no-ilsd": Ablation(dict(ILSD_WEIGHT=0)),
         "flat": Ablation(dict(L_MAX=1)),
-        "no-ngram-heads": Ablation(
-            dict(NGRAM_HEADS="", ATTN_WINDOW=256, TRAIN_SEQ_LEN=256, SHORT_LAYERS=cfg.short_layers[:-1])
-        ),
+        "no-ngram-heads": Ablation(dict(NGRAM_HEADS="")),
+        "no-recall": Ablation(dict(RECALL_AFTER=-1)),
         "layer-grain": Ablation(dict(LAYER_GRAIN=1)),
         "half-steps": Ablation(half),
         "third": Ablation(third, "third"),

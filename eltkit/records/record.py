@@ -64,7 +64,7 @@ RESULT_KEYS = (
     "versions",
 )
 USUAL_SEEDS = 3
-DEFAULT_TRACKS = {"cpu": "cpu", "demo": "demo", "elastic": "open", "tiny": "open"}
+DEFAULT_TRACKS = {"cpu": "cpu", "demo": "demo", "elastic": "elastic", "tiny": "open"}
 
 
 def script_and_settings(words: Iterable[str]) -> tuple[Script, dict[str, str]]:

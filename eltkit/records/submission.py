@@ -27,6 +27,7 @@ CHALLENGE = "10min_16mb"
 TRACKS = {
     CHALLENGE: Limits(16_000_000, math.inf, 600, 600),
     "cpu": Limits(16_000_000, 300_000, 300, 300),
+    "elastic": Limits(16_000_000, 100_000),
     "demo": Limits(16_000_000, 300_000, 120, 120),
     "open": Limits(),
 }
