@@ -252,6 +252,19 @@ def test_a_loose_cap_fills_the_integer_range_and_every_piece_survives(recipe):
         assert 0.75 * values < codes.symbols.max() < values
 
 
+def test_a_head_that_an_edit_computes_itself_is_calibrated_on_the_stream_alone():
+    class OwnHead(elt.Model):
+        def logits(self, hidden, tokens=None):
+            stream, boosts = hidden.tensor_split([self.shape.model_dim], -1)
+            return elt.boosted(elt.norm(stream) @ self.embed.weight.T, boosts)
+
+    model = random_model(**SMALL, ngram_heads=(1, 1), ngram_logits=True)
+    expected, _ = calibrated(model)
+    model.__class__ = OwnHead
+    found, _ = calibrated(model)
+    torch.testing.assert_close(found["embed"], expected["embed"])
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_tiny_rows_keep_their_precision_and_zeros_stay_zero(recipe):
     model = random_model(**SMALL)
