@@ -35,12 +35,12 @@ from eltkit.runs import open_run  # noqa: E402
 EXPRESSIBLE = elt.read_knobs(
     "NUM_LAYERS=3 MODEL_DIM=48 NUM_HEADS=4 NUM_KV_HEADS=2 MLP_MULT=1.5 LEAKY_SLOPE=0 LOOP_START=0 LOOP_END=3",
     "L_MAX=1 PASS_SCALES=0 TRAIN_SEQ_LEN=16 ATTN_WINDOW=0 SHORT_WINDOW=4 DOC_ATTENTION=1 ROPE_BASE=50 GATE_WINDOW=4",
-    "LN_SCALE=0 BIGRAM_DIM=4 HEAD_GAIN=0 NGRAM_LOGITS=1",
+    "LN_SCALE=0 BIGRAM_DIM=4 HEAD_GAIN=0 NGRAM_LOGITS=1 OVERRUN_STEP=0.5",
 )
 INEXPRESSIBLE = elt.read_knobs(
     "GATED_MLP=0 SHARED_QUERY_GAIN=0 CANONICAL_PAIRS=1 LAYER_GRAIN=1 SHORT_LAYERS=1 MLP_ONLY_LAYERS=0 ROPE_DIMS=8",
     "TOKEN_SHIFT=1 XSA_LAST_N=1 ATTN_GATE=1 PARALLEL_START=3 LANE_START=2 REINJECT=1 UNET=add SMEAR_GATE=1",
-    "INPUT_SMEAR=1 BIGRAM_VOCAB_SIZE=8 NGRAM_HEADS=1 LOGIT_SOFTCAP=30 OVERRUN_STEP=0.5 RECALL_AFTER=0",
+    "INPUT_SMEAR=1 BIGRAM_VOCAB_SIZE=8 NGRAM_HEADS=1 LOGIT_SOFTCAP=30 RECALL_AFTER=0",
 )
 FROM_THE_TOKENIZER = {"vocab_size", "bos_id", "caseops_enabled"}
 
@@ -71,6 +71,11 @@ def test_any_other_is_refused_by_name(knob, folder):
         unroll(stock_run(folder, **{knob: INEXPRESSIBLE[knob]}))
     [named] = [line for line in str(refusal.value).splitlines() if "(needs" in line]
     assert f"{knob.upper()}={elt.show(INEXPRESSIBLE[knob])} " in named
+
+
+def test_a_damped_pass_beyond_l_max_is_refused_by_name(folder):
+    with pytest.raises(elt.UserError, match=r"OVERRUN_STEP=0.5 \(needs 1, or --loops of at most 4\)"):
+        unroll(stock_run(folder, overrun_step=0.5), 5)
 
 
 @pytest.mark.parametrize("preset", ["10m", "100m", "300m", "1b"])

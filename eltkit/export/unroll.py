@@ -49,7 +49,7 @@ class Stock(NamedTuple):
             return AutoModelForCausalLM.from_config(self.config)
 
 
-def knobs_in_the_way(shape: Shape) -> list[str]:
+def knobs_in_the_way(shape: Shape, loops: int = 1) -> list[str]:
     """Each knob whose value Qwen3 cannot express, with a value that it can. A run's own script may lack some."""
     own = vars(shape)
     shape = Shape(**{name: own[name] for name in vars(Shape()) if name in own})
@@ -63,7 +63,7 @@ def knobs_in_the_way(shape: Shape) -> list[str]:
         ("lane_start", not 0 < shape.lane_start < shape.num_layers, "0"),
         ("recall_after", shape.recall_after < 0, "-1"),
         ("unet", shape.unet == "off", "off"),
-        ("overrun_step", shape.overrun_step == 1, "1"),
+        ("overrun_step", shape.overrun_step == 1 or loops <= shape.l_max, f"1, or --loops of at most {shape.l_max}"),
     ]
     broken = [(name, value) for name, holds, value in rules if name in own and not holds]
     return [f"{name.upper()}={show(own[name])} (needs {value})" for name, value in broken]
@@ -201,7 +201,7 @@ def logit_error(stock: Stock, model: Model, loops: int) -> float:
 
 def check_expressible(run: Run, loops: int) -> None:
     shape = run.model.shape
-    obstacles = "".join(f"\n  {line}" for line in knobs_in_the_way(shape) + tokenizer_obstacles(run.tokenizer))
+    obstacles = "".join(f"\n  {line}" for line in knobs_in_the_way(shape, loops) + tokenizer_obstacles(run.tokenizer))
     advice = "The presets 10m, 100m, 300m and 1b can be unrolled, and --format looped writes any model"
     require(not obstacles, f"a stock runtime cannot express {run.folder}, because of:{obstacles}\n{advice}")
     require_unrollable(shape, loops)
