@@ -82,8 +82,10 @@ def test_gpu_check_names_a_gradient_that_the_compiler_got_wrong(factor, data, tm
 
 
 @pytest.mark.parametrize("loops", [1, 3])
-def test_flops_are_those_that_torch_counts(loops):
-    model = random_model(train_seq_len=1)  # with more positions, torch counts the masked half of attention too
+@pytest.mark.parametrize("recall_after", [-1, 0, 1])
+def test_flops_are_those_that_torch_counts(loops, recall_after):
+    # With more positions, torch counts the masked half of attention too.
+    model = random_model(train_seq_len=1, recall_after=recall_after)
     with FlopCounterMode(display=False) as counter:
         model.logits(model(torch.ones(1, 1, dtype=torch.int64), loops))
     assert gpu.flops_per_token(model, loops) == 3 * counter.get_total_flops()

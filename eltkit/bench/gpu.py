@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from eltkit.bench.step import step_seconds, take_step, warm_trainer
 from eltkit.runs import launch, parse_settings
@@ -31,12 +31,24 @@ TIMES_ROUNDING = 4
 
 def flops_per_token(model: Model, loops: int) -> float:
     """Of the teacher's forward and backward passes. Attention counts as causal over its window, documents aside."""
-    shape, total = model.shape, float(model.embed.weight.numel())
+    shape = model.shape
+
+    def weights(part: nn.Module) -> int:
+        return sum(module.weight.numel() for module in part.modules() if isinstance(module, Linear))
+
+    def attention(window: int) -> float:
+        window = min(window, shape.train_seq_len)
+        keys = window - window * (window - 1) / 2 / shape.train_seq_len
+        return 2 * keys * shape.model_dim
+
+    total = float(model.embed.weight.numel())
     for layer, block in enumerate(model.blocks):
-        window = min(shape.short_window if layer in shape.short_layers else shape.window, shape.train_seq_len)
-        keys = window - window * (window - 1) / 2 / shape.train_seq_len if block.attention else 0
-        weights = sum(module.weight.numel() for module in block.modules() if isinstance(module, Linear))
-        total += (weights + 2 * keys * shape.model_dim) * (loops if layer in model.core else 1)
+        products = float(weights(block))
+        if block.attention:
+            products += attention(shape.short_window if layer in shape.short_layers else shape.window)
+        if model.recall and layer == shape.recall_after:
+            products += weights(model.recall) + model.recall.gates.numel() + attention(shape.window)
+        total += products * (loops if layer in model.core else 1)
     return 6 * total
 
 
