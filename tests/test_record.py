@@ -140,6 +140,13 @@ def test_a_record_opens_as_a_run_and_states_its_layout(record):
     assert elt.layout_of(opened.model).items() <= read_runs(record)[0].figures.items()
 
 
+@pytest.mark.parametrize("knobs", [{"ilsd_weight": 0.0}, {"ilsd_share": 0.0}, {"shallow_share": 1.0}])
+def test_the_readme_claims_no_self_distillation_if_no_step_had_a_student(knobs):
+    config = vars(elt.load_config({"PRESET": "tiny"}))
+    assert "self-distillation" in next(pages.method(config))
+    assert "self-distillation" not in next(pages.method(config | knobs))
+
+
 def test_the_readme_names_only_the_methods_that_were_used(record):
     submission = read_submission(record)
     submission["config"].update(caseops_enabled="0", canonical_pairs=False, ttt_enabled=False)
