@@ -98,5 +98,5 @@ def run(args: argparse.Namespace) -> None:
     if "looped with ILSD" in seconds:
         added = seconds["looped with ILSD"] / seconds["looped"] - 1
         on_average = added * trainer.cfg.ilsd_share
-        print(f"\nILSD adds {added:.1%} to a step that has a student, and {on_average:.1%} to the mean looped step.")
+        print(f"\nILSD adds {added:.1%} to a step that has a student, and {on_average:.1%} to the mean step at L_MAX.")
     print(f"Launch to the end of step 1, with a warm compile cache: {seconds_to_first_step(knobs):.1f} s.")
