@@ -130,7 +130,7 @@ def test_ablate_is_a_sweep_at_equal_steps_that_times_each_arm_apart(data, tmp_pa
     assert (result("ttt")["val_split"], result("ttt")["val_tokens"]) == ("train", 300)
     assert (result("base")["steps"], result("half-steps")["steps"]) == (4, 2)
 
-    base, halved, grain = (result(arm)["nn_bpb"] for arm in ("base", "half-steps", "layer-grain"))
+    base, halved, grain = (result(arm)["val_bpb"] for arm in ("base", "half-steps", "layer-grain"))
     speed_up = ablate.steps_worth(base, halved, grain) / 2
     expected = {"base": [f"{base:.4f}", "100.0", "1.00"], "layer-grain": [f"{grain:.4f}", "200.0", f"{speed_up:.2f}"]}
     assert table_rows("| arm " + times) == expected

@@ -88,19 +88,19 @@ def timed(arms: Sequence[Arm], repeats: int) -> dict[str, float]:
     return mean_step_seconds(trainers, repeats)
 
 
-def worth_table(ablations: Mapping[str, Ablation], groups: Groups, seconds: Mapping[str, float]) -> str:
-    """The effective speed-up is the base's time to reach an arm's nn_bpb, over the arm's time."""
-    bpb = defaultdict(lambda: math.nan)
+def worth_table(ablations: Mapping[str, Ablation], groups: Groups, seconds: Mapping[str, float], metric: str) -> str:
+    """The effective speed-up is the base's time to reach an arm's score, over the arm's time."""
+    score = defaultdict(lambda: math.nan)
     for name, runs in groups.items():
         if len(scored(runs)) == len(runs):
-            bpb[name] = statistics.fmean(run.get("nn_bpb") for run in runs)
+            score[name] = statistics.fmean(run.get(metric) for run in runs)
     rows = []
     for name, step_seconds in seconds.items():
         base = ablations[name].against
-        worth = steps_worth(bpb[base], bpb[half_steps_of(base)], bpb[name])
+        worth = steps_worth(score[base], score[half_steps_of(base)], score[name])
         speed_up = worth * seconds[base] / step_seconds
-        rows.append([name, number(bpb[name], ".4f"), f"{1000 * step_seconds:.1f}", number(speed_up, ".2f")])
-    return table(["arm", "nn_bpb", "ms a step", "effective speed-up"], rows)
+        rows.append([name, number(score[name], ".4f"), f"{1000 * step_seconds:.1f}", number(speed_up, ".2f")])
+    return table(["arm", metric, "ms a step", "effective speed-up"], rows)
 
 
 def mean_grain(runs: Sequence[StoredRun]) -> str:
@@ -130,7 +130,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"\n{compare_groups({name: groups[name] for name in smaller}, args.metric)}")
 
     whole_runs = [arm for arm in arms if not arm.rescores and arm.knobs["ITERATIONS"] == shared["ITERATIONS"]]
-    print(f"\n{worth_table(ablations, groups, timed(whole_runs, args.repeats))}")
+    print(f"\n{worth_table(ablations, groups, timed(whole_runs, args.repeats), args.metric)}")
     for name in "layer-grain", "third-layer-grain":
         if runs := scored(groups.get(name, ())):
             print(f"\n{name}, mean λ: {mean_grain(runs)}.")
