@@ -150,14 +150,16 @@ def test_the_page_loads_nothing_else(tiny_run, report):
 
 
 def test_a_record_of_version_0_1_0_is_drawn_whole(report):
-    drawn = report(ROOT / "records/cpu").charts
-    stored = json.loads((ROOT / "records/cpu/submission.json").read_text())
-    scores = stored["seed_results"]["7"]["bpb_by_loops"]
-    assert drawn["Quality against depth"]["cpu/seed7"] == [[7, scores["1"]], [9, scores["2"]], [11, scores["3"]]]
+    record = ROOT / "tests/fixtures/released/record"
+    drawn = report(record).charts
+    stored = json.loads((record / "submission.json").read_text())
+    scores = stored["seed_results"]["2"]["bpb_by_loops"]
+    assert drawn["Quality against depth"]["record/seed2"] == [[2 + loops, scores[str(loops)]] for loops in (1, 2, 3, 4)]
     assert "Quality against latency" not in drawn
-    assert "cpu/seed1337 and its other seeds, mean" in drawn["Teacher's loss"]
+    assert "record/seed1 and its other seeds, mean" in drawn["Teacher's loss"]
     sizes = {name: int(cells[0].replace(",", "")) for name, cells in drawn["Where the bytes went"].items()}
-    assert sum(sizes.values()) == stored["bytes_total"] and {"code", "embedding", "attention", "MLP"} < set(sizes)
+    assert sum(sizes.values()) == stored["seed_results"]["1"]["bytes_total"]
+    assert {"code", "embedding", "attention", "MLP"} < set(sizes)
 
 
 def test_a_report_imports_neither_torch_nor_the_script(tmp_path):

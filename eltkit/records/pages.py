@@ -125,7 +125,9 @@ def method(config: Mapping[str, Any]) -> Iterator[str]:
     """Paragraphs that explain the submission, as the challenge asks."""
     model = "A transformer of {num_layers} layers, {model_dim} wide, over {vocab_size:,} tokens, trained with Muon."
     if config["l_max"] > 1:
-        model += " Layers {loop_start} to {loop_end} run {l_max} times with the same weights."
+        is_one_layer = config["loop_start"] == config["loop_end"]
+        model += " Layer {loop_start} runs" if is_one_layer else " Layers {loop_start} to {loop_end} run"
+        model += " {l_max} times with the same weights."
     share_with_student = config.get("ilsd_share", 1) * (1 - config.get("shallow_share", 0))
     if config["l_max"] > config["l_min"] and config["ilsd_weight"] and share_with_student:
         model += " Exits after fewer passes learn from the last one (intra-loop self-distillation)."

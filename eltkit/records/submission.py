@@ -72,8 +72,9 @@ def headline(results: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-# The SHA-256 of each train_gpt.py that this project has released: that of its records, and that of version 0.1.0.
+# The SHA-256 of each train_gpt.py that this project has released: that of its records, and two of version 0.1.0.
 RELEASED_SCRIPTS = {
+    "cbf37edab9ecff5567e120fe6272cef5e992acbfeeb3eed13164ffd2aca3bc32",
     "0c67f2bebbaffecc01c50e3587e1cb10f97bfbd528c6aefbc359a4e8f6ed5785",
     "d3a4e0eca25d1cc8a00a76e690e68d182b24401d2b9217650e8107f8c8f8be2a",
 }
