@@ -15,7 +15,7 @@ before step 1. `python train_elt.py --help` prints the same list, and `python -m
 |---|---|
 | `golf` | our entry for the challenge: looped, with ILSD, 16,000,000 bytes, 600 s. It has not run on a GPU |
 | `cpu` | the CPU track: two cores, 300 s, a model of 300,000 bytes |
-| `elastic` | the paper's model on two cores: three layers looped 1 to 4 times, 5,000 steps, 100,000 bytes |
+| `elastic` | `cpu` at half the width: three layers looped 1 to 4 times, 5,000 steps, 100,000 bytes |
 | `demo` | the built-in corpus, start to finish in about two minutes on two cores |
 | `tiny` | the whole pipeline in seconds, for tests |
 | `elt` | the paper's model at the challenge's size: the whole stack looped, L from 1 to 4 |

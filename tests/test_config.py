@@ -47,7 +47,8 @@ def test_a_preset_can_be_made_shallower():
 
 
 @pytest.mark.parametrize(
-    "preset, layers, core", [("cpu", 5, (4, 4)), ("cpu", 8, (6, 7)), ("10m", 6, (0, 5)), ("golf", 12, (3, 5))]
+    "preset, layers, core",
+    [("cpu", 5, (4, 4)), ("cpu", 8, (7, 7)), ("elastic", 2, (0, 1)), ("10m", 6, (0, 5)), ("golf", 12, (3, 5))],
 )
 def test_a_loop_that_ends_with_the_last_layer_follows_the_number_of_layers(preset, layers, core):
     cfg = checked(PRESET=preset, NUM_LAYERS=layers)
@@ -62,7 +63,7 @@ def test_a_loop_that_ends_with_the_last_layer_follows_the_number_of_layers(prese
         "MODEL_DIM=30 NUM_HEADS=4", "NUM_HEADS=4 NUM_KV_HEADS=3", "ROPE_DIMS=3", "ROPE_DIMS=4096",
         "LOOP_START=2 LOOP_END=1", "LOOP_END=3 NUM_LAYERS=3", "L_MIN=3 L_MAX=2", "EVAL_L=2 L_MAX=1", "EVAL_STRIDE=9999",
         "TRAIN_BATCH_TOKENS=100 TRAIN_SEQ_LEN=64", "TRAIN_SEQ_SCHEDULE=512", "TRAIN_SEQ_SCHEDULE=8@2",
-        "ILSD_LOGIT_CURVATURE=0.1 L_MAX=2", "ILSD_ENTROPY_CURVATURE=0.1 L_MAX=2",
+        "ILSD_LOGIT_CURVATURE=0.1 L_MAX=2", "ILSD_ENTROPY_CURVATURE=0.1 L_MAX=2", "SHALLOW_SHARE=1",
     ],
 )  # fmt: skip
 def test_a_bad_setting_is_refused_with_its_name_and_value(settings):

@@ -147,6 +147,12 @@ def test_the_readme_claims_no_self_distillation_if_no_step_had_a_student(knobs):
     assert "self-distillation" not in next(pages.method(config | knobs))
 
 
+@pytest.mark.parametrize("words", ["left out of 5", "reaches back 32", "N-gram heads", "neural cache", "60% stop"])
+def test_the_readme_says_where_the_model_is_no_plain_transformer(words):
+    assert words in " ".join(pages.method(vars(elt.load_config({"PRESET": "elastic"}))))
+    assert words not in " ".join(pages.method(vars(elt.load_config({"PRESET": "elt"}))))
+
+
 def test_the_readme_names_only_the_methods_that_were_used(record):
     submission = read_submission(record)
     submission["config"].update(caseops_enabled="0", canonical_pairs=False, ttt_enabled=False)

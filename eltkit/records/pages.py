@@ -121,6 +121,18 @@ def details(submission: Submission) -> list[str]:
     ]
 
 
+def context_sentences(config: Mapping[str, Any]) -> Iterator[str]:
+    """How the model sees earlier tokens, where that is not by plain attention."""
+    if layers := config.get("mlp_only_layers"):
+        yield f"Attention is left out of {len(layers)} of the layers."
+    if layers := config.get("short_layers"):
+        yield f"In {len(layers)} of the layers, attention reaches back {config['short_window']:,} tokens."
+    if config.get("ngram_heads"):
+        yield "N-gram heads find where the last few tokens occurred before, and offer the token that came next."
+    if config.get("recall_after", -1) >= 0:
+        yield "A neural cache offers the tokens that followed earlier states like the present one."
+
+
 def method(config: Mapping[str, Any]) -> Iterator[str]:
     """Paragraphs that explain the submission, as the challenge asks."""
     model = "A transformer of {num_layers} layers, {model_dim} wide, over {vocab_size:,} tokens, trained with Muon."
@@ -128,10 +140,14 @@ def method(config: Mapping[str, Any]) -> Iterator[str]:
         is_one_layer = config["loop_start"] == config["loop_end"]
         model += " Layer {loop_start} runs" if is_one_layer else " Layers {loop_start} to {loop_end} run"
         model += " {l_max} times with the same weights."
+        if config.get("shallow_share"):
+            model += " Of the looped steps in training, {shallow_share:.0%} stop after fewer passes."
     share_with_student = config.get("ilsd_share", 1) * (1 - config.get("shallow_share", 0))
     if config["l_max"] > config["l_min"] and config["ilsd_weight"] and share_with_student:
         model += " Exits after fewer passes learn from the last one (intra-loop self-distillation)."
     yield model.format(**config)
+    if reach := " ".join(context_sentences(config)):
+        yield reach
     if has_caseops(config):
         yield (
             "The text goes through CaseOps, which spells capitals as markers before small letters and loses nothing. "
