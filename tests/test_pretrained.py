@@ -56,7 +56,7 @@ def pairs(tmp_path_factory):
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory, base, pairs):
     folder = tmp_path_factory.mktemp("tuned") / "sft"
-    options = ["--steps", "50", "--batch", "4", "--lr-scale", "3", "--rank", "8", "--loops", "2", "--level", "0.3"]
+    options = ["--steps", "50", "--batch", "4", "--lr-scale", "10", "--rank", "8", "--loops", "2", "--level", "0.3"]
     assert finetune("sft", base, pairs, "--out", folder, "--val", pairs, *options, *FLOAT32) == 0
     return folder
 
@@ -274,7 +274,7 @@ def test_grpo_learns_on_a_base(tmp_path):
     ends = list(range(0, 320, 3))  # so that some responses end at once
     base = save_base(tmp_path / "base", eos_token_id=ends, initializer_range=0.4)
     problems = write_lines(tmp_path / "p.jsonl", [{"prompt": "a", "answer": "b"}])
-    options = "--steps", 10, "--batch", 1, "--group", 64, "--max-tokens", 2, "--lr-scale", 3, "--length-penalty", 1
+    options = "--steps", 10, "--batch", 1, "--group", 64, "--max-tokens", 2, "--lr-scale", 10, "--length-penalty", 1
     options += "--kl-weight", 0, *FLOAT32
     assert finetune("grpo", base, problems, "--out", tmp_path / "out", *options) == 0
     first, *_, last = (row["rollouts"]["response_tokens"] for row in rows(tmp_path / "out"))
@@ -298,20 +298,19 @@ def test_a_pipeline_checks_a_base_ahead(base, pairs, tmp_path, capsys):
     assert f"[sft]: --span 1 4: {base} has the layers 0 to 3" in capsys.readouterr().err
 
 
-def test_the_examples_answers_are_right_and_no_table_is_in_two_files(tmp_path):
-    sizes = ["--size", "3", "--hops", "1", "--test-hops", "2", "--train", "900", "--val", "50", "--test", "300"]
-    subprocess.run([sys.executable, Path(__file__).parents[1] / "examples/hops.py", tmp_path, *sizes], check=True)
-    tables = set()
+def test_the_examples_answers_are_right_and_no_program_is_in_two_files(tmp_path):
+    sizes = ["--links", "3", "--train", "1900", "--val", "50", "--test", "300"]
+    subprocess.run([sys.executable, Path(__file__).parents[1] / "examples/chains.py", tmp_path, *sizes], check=True)
+    programs = set()
     for path in tmp_path.iterdir():
         for problem in Reader().problems(path):
-            entries, question = problem.prompt.split(". ")
-            table = dict(entry.split() for entry in entries.split(", "))
-            hops, _, letter = question.removesuffix(":").split()
-            for _ in range(int(hops)):
-                letter = table[letter]
-            assert (problem.answer, hops) == (f" {letter}", "1" if path.stem == "train" else "2")
-            tables.add(frozenset(table.items()))
-    assert len(tables) == 1250
+            program, question = problem.prompt.split(". ")
+            values = {}
+            for name, value in (assignment.split(" = ") for assignment in program.split(", ")):
+                values[name] = values.get(value, value)
+            assert problem.answer == " " + values[question.removesuffix(" is")]
+            programs.add(program)
+    assert len(programs) == 2250
 
 
 # ---- Refusals ----
@@ -328,6 +327,7 @@ def test_the_examples_answers_are_right_and_no_table_is_in_two_files(tmp_path):
         ("finetune sft {base} {pairs} --out {out} --loops 65", "L_MAX=65"),
         ("finetune sft {base} {pairs} --out {out} --set MAX_MODEL_BYTES=9", "MAX_MODEL_BYTES cannot be set"),
         ("finetune sft {base} {long} --out {out}", "1 examples exceed the 128 tokens"),
+        ("finetune grpo {base} {pairs} --out {out} --max-tokens 128", "no room for 128 more of the 128 tokens"),
         ("finetune sft {tuned} {pairs} --out {out} --rank 4", "--rank is for a Hugging Face model"),
         ("finetune sft nobody/nothing {pairs} --out {out}", "nobody/nothing is no folder"),
         ("compress {tuned} {pairs} {out}", "holds adapters for a Hugging Face model"),

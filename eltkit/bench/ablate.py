@@ -20,7 +20,7 @@ from eltkit.experiments.grid import Arm, Knobs, parse_words
 from eltkit.experiments.sweep import add_run_options, budget_knobs, sweep
 from eltkit.runs import StoredRun
 from eltkit.tables import number, table
-from train_elt import Config, World, keep_freed_memory, load_config, model_cap, require, show
+from train_elt import PRESETS, Config, World, keep_freed_memory, load_config, model_cap, require, show
 
 
 class Ablation(NamedTuple):
@@ -33,6 +33,7 @@ def ablations_of(cfg: Config) -> dict[str, Ablation]:
     width = 2 * cfg.num_heads * 8  # keeps the heads' size a multiple of 16
     third = dict(MAX_MODEL_BYTES=model_cap(cfg) // 3, MODEL_DIM=max(cfg.model_dim // 2 // width, 1) * width)
     half = dict(ITERATIONS=cfg.iterations // 2)
+    cpu_ttt = {name.upper(): value for name, value in PRESETS["cpu"].items() if name.startswith("ttt_")}
     return {
         "base": Ablation({}),
         "no-ilsd": Ablation(dict(ILSD_WEIGHT=0)),
@@ -51,7 +52,7 @@ def ablations_of(cfg: Config) -> dict[str, Ablation]:
         "u-net": Ablation(dict(UNET="add")),
         "no-ortho-init": Ablation(dict(ORTHO_INIT=0)),
         "bigram-cache": Ablation(dict(CACHE_ENABLED=1), trains=False),
-        "ttt": Ablation(dict(TTT_ENABLED=1), trains=False),
+        "ttt": Ablation(cpu_ttt, trains=False),
     }
 
 

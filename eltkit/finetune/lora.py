@@ -166,3 +166,10 @@ class LoraSupervised(LoraTuner, Supervised):
 
 class LoraReinforced(LoraTuner, Reinforced):
     """Its reference is a copy of the first adapters, on the same base."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        most_tokens = self.reward.max_tokens
+        long = sum(len(prompt) + most_tokens - 1 > self.cfg.window for prompt in self.prompts)
+        problem = f"{long} prompts leave no room for {most_tokens:,} more of the {self.cfg.window:,} tokens"
+        require(not long, f"{problem} that {self.base.design.base} reads: shorten them, or lower --max-tokens")

@@ -27,7 +27,7 @@ from train_elt import Config, UserError, read_file, require
 FAMILIES = "llama", "qwen2", "qwen3"
 FORMAT = 1
 MOST_POSITIONS = 2**20
-RATES: dict[str, Any] = {"matrix_lr": 0.01, "scalar_lr": 0.025}  # of adapters and gains, before --lr-scale
+RATES: dict[str, Any] = {"matrix_lr": 0.003, "scalar_lr": 0.008}  # of adapters and gains, before --lr-scale
 
 
 Span = tuple[int, int]  # a first and a last layer, from 0
