@@ -1,6 +1,7 @@
 """Looping and adapting a Hugging Face model, on tiny random ones."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -296,6 +297,17 @@ def test_a_pipeline_checks_a_base_ahead(base, pairs, tmp_path, capsys):
         (tmp_path / "stages.toml").write_text(stages.replace("LAST", last))
         assert dispatch(["pipeline", str(tmp_path / "stages.toml"), "--dry-run"]) == status
     assert f"[sft]: --span 1 4: {base} has the layers 0 to 3" in capsys.readouterr().err
+
+
+def test_the_log_gives_the_held_out_loss_of_a_shallower_exit(tuned):
+    adapted = open_adapted(tuned)
+    nats = []
+    for prompt, response in encode_pairs(adapted.tokenizer, PAIRS):
+        row = torch.tensor(prompt + response)
+        logits = adapted.model.logits(adapted.model(row[None, :-1], 1))[0]
+        nats += torch.nn.functional.cross_entropy(logits, row[1:], reduction="none")[-len(response) :].tolist()
+    [logged] = re.findall(r"at L=1 val_loss:(\S+)", (tuned / "train.log").read_text("utf-8"))
+    assert float(logged) == pytest.approx(sum(nats) / len(nats), abs=1e-4)
 
 
 def test_the_examples_answers_are_right_and_no_program_is_in_two_files(tmp_path):

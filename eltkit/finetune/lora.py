@@ -163,6 +163,13 @@ class LoraSupervised(LoraTuner, Supervised):
             model.raise_level(LEVEL_STEP, self.base.design.level)
         return taken
 
+    def write_model(self) -> None:
+        super().write_model()
+        if self.held_out:  # on a task that needs no depth, fewer passes score better
+            for loops in range(1, self.cfg.l_max):
+                loss, bpb = self.score(self.optimizer.average, loops)
+                self.log(f"at L={loops} val_loss:{loss:.4f} val_bpb:{bpb:.4f}")
+
 
 class LoraReinforced(LoraTuner, Reinforced):
     """Its reference is a copy of the first adapters, on the same base."""

@@ -156,10 +156,10 @@ class Supervised(Tuner):
         return self.descend(batches, step, progress, tokens=sum(example.length for example in examples))
 
     @torch.no_grad()
-    def score(self, model: Model) -> tuple[float, float]:
+    def score(self, model: Model, loops: int = 0) -> tuple[float, float]:
         """Nats a token and bits a byte, on the held-out responses."""
         examples = list(encode_each(self.tokenizer, self.held_out))
-        nats = -sum(self.response_log_probs(model, batch).sum().item() for batch in self.batches(examples))
+        nats = -sum(self.response_log_probs(model, batch, loops).sum().item() for batch in self.batches(examples))
         return nats / sum(len(example.response) for example in examples), nats / math.log(2) / self.held_out_bytes
 
     def validate(self) -> None:
