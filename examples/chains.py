@@ -9,8 +9,10 @@ No step is written down, so the model's depth has to take them. No program is in
 """
 
 import argparse
+import itertools
 import random
 import string
+from collections.abc import Iterator
 from pathlib import Path
 
 from arithmetic import write_lines
@@ -22,7 +24,7 @@ MOST_LINKS = len(string.ascii_lowercase) // 2
 def program(rng: random.Random, links: int) -> tuple[str, dict[str, str]]:
     """Its text, and the colour of each chain's last variable."""
     names = rng.sample(string.ascii_lowercase, 2 * links)
-    ends = {colour: colour for colour in rng.sample(COLOURS, 2)}
+    ends = {colour: colour for colour in rng.sample(COLOURS, 2)}  # a chain starts from its colour itself
     assignments = []
     for _ in range(links):
         for colour in rng.sample(list(ends), 2):
@@ -32,16 +34,15 @@ def program(rng: random.Random, links: int) -> tuple[str, dict[str, str]]:
     return ", ".join(assignments), {name: colour for colour, name in ends.items()}
 
 
-def problems(rng: random.Random, most_links: int, count: int, seen: set[str]) -> list[dict[str, object]]:
-    records: list[dict[str, object]] = []
-    while len(records) < count:
+def distinct_problems(rng: random.Random, most_links: int) -> Iterator[dict[str, object]]:
+    seen = set()
+    while True:
         links = rng.randint(1, most_links)
         text, colours = program(rng, links)
         if text not in seen:
             seen.add(text)
             asked = rng.choice(list(colours))
-            records.append({"prompt": f"{text}. {asked} is", "answer": f" {colours[asked]}", "links": links})
-    return records
+            yield {"prompt": f"{text}. {asked} is", "answer": f" {colours[asked]}", "links": links}
 
 
 def main() -> None:
@@ -57,11 +58,10 @@ def main() -> None:
     if not 2 <= args.links <= MOST_LINKS:
         parser.error(f"--links {args.links}: give from 2 to {MOST_LINKS}")
 
-    rng = random.Random(args.seed)
-    seen: set[str] = set()
+    problems = distinct_problems(random.Random(args.seed), args.links)
     args.folder.mkdir(parents=True, exist_ok=True)
     for name in "test", "val", "train":
-        write_lines(args.folder / f"{name}.jsonl", problems(rng, args.links, getattr(args, name), seen))
+        write_lines(args.folder / f"{name}.jsonl", list(itertools.islice(problems, getattr(args, name))))
 
 
 if __name__ == "__main__":
